@@ -1,0 +1,3 @@
+"""The command line: parse, call one function, print."""
+
+__all__: list[str] = []

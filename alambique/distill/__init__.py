@@ -1,0 +1,3 @@
+"""Learning from a teacher's distribution."""
+
+__all__: list[str] = []

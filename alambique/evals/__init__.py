@@ -1,0 +1,3 @@
+"""Scores for any causal model."""
+
+__all__: list[str] = []

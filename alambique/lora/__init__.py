@@ -1,0 +1,3 @@
+"""LoRA adapters on a pinned base."""
+
+__all__: list[str] = []

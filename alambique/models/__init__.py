@@ -1,0 +1,3 @@
+"""Finding, building, loading and running models."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Release folders, GGUF, cards, checksums and publishing."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reading and writing a run folder."""
+
+__all__: list[str] = []

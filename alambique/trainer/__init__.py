@@ -1,0 +1,3 @@
+"""The one training loop, its checkpoints, and cross-entropy."""
+
+__all__: list[str] = []
