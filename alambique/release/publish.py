@@ -1,0 +1,226 @@
+"""Put a release on the Hugging Face Hub as one commit and a tag.
+
+Each attempt first looks at what the Hub holds and then does only what is missing, so a retry, a repeated command and
+the mending of an interrupted one are all the same thing.
+"""
+
+import hashlib
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+
+from alambique.errors import AlambiqueError, InputError
+from alambique.files import sha256_file
+from alambique.release.checksums import CHECKSUMS, IGNORED, parse_checksums, verify
+from alambique.release.front_matter import read_front_matter
+from alambique.release.hub_errors import LOG_IN, find_token, with_retries
+from alambique.release.versions import SEMANTIC, check_version, precedence
+
+logger = logging.getLogger(__name__)
+
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+REPO_NAME = re.compile(rf"(?!.*(--|\.\.|\.git$)){_PART}/{_PART}", re.ASCII)
+TIMEOUT = 30  # seconds
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """A model repository on the Hub, as one token sees it."""
+
+    api: "hf.HfApi"
+    name: str
+
+    def commit_at(self, revision: str) -> str:
+        return str(self.api.model_info(self.name, revision=revision, timeout=TIMEOUT).sha)
+
+    def exists(self, *, private: bool) -> bool:
+        try:
+            found = self.api.model_info(self.name, timeout=TIMEOUT)
+        except errors.RepositoryNotFoundError:
+            return False
+        if private and not found.private:
+            raise InputError(f"{self.name} exists and is public. Make it private in its settings, or drop --private.")
+        return True
+
+    def tags(self) -> list[str]:
+        return [tag.name for tag in self.api.list_repo_refs(self.name).tags]
+
+    def files(self, commit: str) -> "dict[str, hf.RepoFile]":
+        tree = self.api.list_repo_tree(self.name, revision=commit, recursive=True)
+        return {entry.path: entry for entry in tree if isinstance(entry, hf.RepoFile)}
+
+    def released_names(self, commit: str) -> set[str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(str(self.api.hf_hub_download(self.name, CHECKSUMS, revision=commit, cache_dir=scratch)))
+            try:
+                return set(parse_checksums(path.read_bytes(), CHECKSUMS))
+            except AlambiqueError:
+                return set()  # someone else's file of the same name
+
+    def check_token(self) -> None:
+        """Find out what can be known about the token without writing."""
+        account = self.api.whoami()
+        role = account.get("auth", {}).get("accessToken", {}).get("role")
+        if role == "read":
+            raise InputError(f"The Hub token is read-only. {LOG_IN}")
+        # A fine-grained token need not show its organisations.
+        owners = [account["name"], *(organisation["name"] for organisation in account.get("orgs", []))]
+        if role == "write" and self.name.split("/")[0].lower() not in map(str.lower, owners):
+            raise InputError(f"The token may write under {', '.join(owners)}, but not to {self.name}. Check the name.")
+
+
+def check_repo_name(repo: str) -> None:
+    if not REPO_NAME.fullmatch(repo):
+        raise InputError(f"{repo!r} is not a Hub repository. Write OWNER/NAME, in letters, digits and single - _ or .")
+
+
+def check_can_publish(repo: str, version: str, *, private: bool) -> None:
+    """Refuse now, before hours of training, a token, a visibility or a used version that `publish` would refuse."""
+    check_repo_name(repo)
+    tag = f"v{check_version(version)}"
+    if (token := find_token()) is None:
+        raise InputError(f"No Hub token was found. {LOG_IN}")
+    remote = _Remote(hf.HfApi(token=token), repo)
+
+    def attempt() -> None:
+        remote.check_token()
+        if remote.exists(private=private) and tag in remote.tags():
+            raise InputError(f"{repo} already has {tag}, and a version never changes. Choose a new one.")
+
+    with_retries(attempt, repo, token)
+
+
+def publish(folder: Path, repo: str, *, private: bool, dry_run: bool) -> dict[str, Any]:
+    """Verify a release, commit it and tag it.
+
+    The result's `action` is "published", "tagged" (the commit was there already) or "unchanged", and in a dry run
+    "would publish", "would tag" or "unchanged". `commit` is None where none exists yet.
+    """
+    check_repo_name(repo)
+    names = sorted([*verify(folder), CHECKSUMS])
+    version = read_front_matter(folder).get("version")
+    if not isinstance(version, str):
+        raise InputError(f"{folder / 'README.md'} declares no version. Make the folder with `alambique release`.")
+    tag = f"v{check_version(version)}"
+
+    token = find_token()
+    if token is None and not dry_run:
+        raise InputError(f"No Hub token was found. {LOG_IN}")
+    publication = _Publication(_Remote(hf.HfApi(token=token), repo), folder, names, tag, private, dry_run)
+    if token is None:
+        logger.warning("No Hub token was found, so only the folder was checked. %s", LOG_IN)
+        return publication.result("would publish", None)
+    with _without_xet():
+        return with_retries(publication.attempt, repo, token)
+
+
+@dataclass
+class _Publication:
+    remote: _Remote
+    folder: Path
+    names: list[str]
+    tag: str
+    private: bool
+    dry_run: bool
+    # Kept across attempts, since a request can take effect and still be answered with an error.
+    removed: tuple[str, ...] = ()
+    sent: str | None = None
+
+    def attempt(self) -> dict[str, Any]:
+        remote = self.remote
+        if self.dry_run:
+            remote.check_token()
+        if not remote.exists(private=self.private):
+            if self.dry_run:
+                return self.result("would publish", None)
+            # None leaves an organisation's default in force.
+            remote.api.create_repo(remote.name, private=self.private or None, exist_ok=True)
+
+        tags = remote.tags()
+        if self.tag in tags:
+            commit = remote.commit_at(self.tag)
+            if different := self.differences(remote.files(commit)):
+                raise AlambiqueError(
+                    f"{remote.name} already has {self.tag} with other bytes ({', '.join(different)}), "
+                    "and a version never changes. Release again with a new --version."
+                )
+            return self.result(self.sent or "unchanged", commit)
+        if later := [tag for tag in tags if SEMANTIC.fullmatch(tag) and precedence(tag) > precedence(self.tag)]:
+            logger.warning("%s has %s, but its main branch will hold %s.", remote.name, later[0], self.tag)
+
+        commit = remote.commit_at("main")
+        present = remote.files(commit)
+        if self.differences(present):
+            self.removed = self.stale(present, commit)
+            if self.dry_run:
+                return self.result("would publish", None)
+            commit = self.upload(parent=commit)
+        if self.dry_run:
+            return self.result("would tag", commit)
+        self.sent = self.sent or "tagged"
+        remote.api.create_tag(remote.name, tag=self.tag, revision=commit)
+        return self.result(self.sent, commit)
+
+    def upload(self, parent: str) -> str:
+        operations: list[hf.CommitOperation] = [hf.CommitOperationDelete(name) for name in self.removed]
+        operations += [hf.CommitOperationAdd(name, self.folder.absolute() / name) for name in self.names]
+        self.sent = "published"
+        commit = self.remote.api.create_commit(
+            self.remote.name, operations, commit_message=f"Release {self.tag}", parent_commit=parent
+        ).oid
+        # The client silently leaves out whatever the repository's .gitignore names.
+        if different := self.differences(self.remote.files(commit)):
+            raise AlambiqueError(
+                f"{self.remote.name} did not take {', '.join(different)}, so {self.tag} was not tagged. "
+                "Check its .gitignore and publish again."
+            )
+        return commit
+
+    def differences(self, present: "dict[str, hf.RepoFile]") -> list[str]:
+        return [name for name in self.names if name not in present or not _same(self.folder / name, present[name])]
+
+    def stale(self, present: "dict[str, hf.RepoFile]", commit: str) -> tuple[str, ...]:
+        """The previous release's files that this one lacks. What people added by other means is not ours to delete."""
+        others = {name for name in present if name not in self.names and name not in IGNORED}
+        stale = others & self.remote.released_names(commit) if others and CHECKSUMS in present else set()
+        if kept := sorted(others - stale):
+            logger.warning("Keeping files of no release, which `verify` will call extra: %s.", ", ".join(kept))
+        return tuple(sorted(stale))
+
+    def result(self, action: str, commit: str | None) -> dict[str, Any]:
+        return {
+            "repo": self.remote.name,
+            "tag": self.tag,
+            "commit": commit,
+            "url": f"{self.remote.api.endpoint}/{self.remote.name}/tree/{self.tag}",
+            "files": self.names,
+            "removed": list(self.removed),
+            "action": action,
+        }
+
+
+def _same(path: Path, remote: "hf.RepoFile") -> bool:
+    if path.stat().st_size != remote.size:
+        return False
+    if remote.lfs is not None:
+        return sha256_file(path) == remote.lfs.sha256
+    blob = b"blob %d\0" % remote.size + path.read_bytes()
+    return hashlib.new("sha256" if len(remote.blob_id) == 64 else "sha1", blob).hexdigest() == remote.blob_id
+
+
+@contextmanager
+def _without_xet() -> Iterator[None]:
+    """Upload by LFS, the path that the tests cover. The client picks Xet whenever hf_xet is installed."""
+    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_XET = before
