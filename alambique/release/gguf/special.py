@@ -56,7 +56,8 @@ def read_special(model: Path, tokenizer: Tokenizer) -> Special:
         """The tokenizer's own choice first, then those of generation_config.json or, failing that, config.json."""
         spelling = settings.get(f"{role}_token")
         spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-        listed = next((c[f"{role}_token_id"] for c in configs if c.get(f"{role}_token_id") is not None), [])
+        key = f"{role}_token_id"
+        listed = next((config[key] for config in configs if config.get(key) is not None), None)
         found = [tokenizer.token_to_id(spelling or ""), *(listed if isinstance(listed, list) else [listed])]
         valid = (token for token in found if isinstance(token, int) and token >= 0)
         return [token for token in dict.fromkeys(valid) if tokenizer.id_to_token(token) is not None]
@@ -64,7 +65,8 @@ def read_special(model: Path, tokenizer: Tokenizer) -> Special:
     if not (ends := ids("eos")):
         raise InputError(f"{model}: no end token is named. Set eos_token in tokenizer_config.json.")
     ends[1:] = sorted(ends[1:], key=lambda token: tokenizer.id_to_token(token) in _ALWAYS_END)
-    if lost := [spelling for token in ends[3:] if (spelling := tokenizer.id_to_token(token)) not in _ALWAYS_END]:
+    beyond = (str(tokenizer.id_to_token(token)) for token in ends[3:])
+    if lost := [spelling for spelling in beyond if spelling not in _ALWAYS_END]:
         raise InputError(
             f"{model / 'generation_config.json'}: a GGUF names three end tokens, so llama.cpp would not stop at "
             f"{', '.join(lost)}. Shorten eos_token_id."
