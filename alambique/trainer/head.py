@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alambique.models.fast.kernels import can_take
+from alambique.models.fast.loss import softmax_loss
+from alambique.models.fast.products import is_plain_linear, linear, product_dtype
+
 CPU_CHUNK_LOGITS = 1 << 21
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
 MIN_CHUNK_ROWS = 256  # with fewer, reading a large output layer costs more than multiplying by it
@@ -44,43 +48,43 @@ def head_loss(
     kl is KL(teacher ‖ student) at temperature T over the first `vocabulary` columns of both sides. A callable teacher
     gives the raw logits of a slice of the positions.
     """
-    sources = [tensor for tensor in (hidden, *head.parameters()) if tensor.requires_grad and torch.is_grad_enabled()]
-    totals = {id(source): torch.zeros_like(source, dtype=torch.float32) for source in sources}
-    weights = [source for source in sources if source is not hidden]
-    ce, kl = torch.zeros(2, device=hidden.device).unbind()
+    terms = _Terms(ce_weight, kl_weight, temperature, vocabulary)
+    weights = [weight for weight in head.parameters() if weight.requires_grad and torch.is_grad_enabled()]
+    d_weights = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
+    d_hidden = torch.empty_like(hidden) if hidden.requires_grad and torch.is_grad_enabled() else None
+    layer, leaves = _prepare(head, hidden, weights)
+    sums = torch.zeros(2, dtype=torch.float32, device=hidden.device)
     for rows in _chunks(head, hidden):
-        chunk = hidden[rows].detach().requires_grad_(id(hidden) in totals)
-        logits = head(chunk).float()
-        chunk_ce = nn.functional.cross_entropy(logits, labels[rows], reduction="sum") + (logits * 0).sum()
-        loss = ce_weight * chunk_ce
-        ce = ce + chunk_ce.detach()
-        if teacher is not None:
-            student = (logits[:, :vocabulary] / temperature).log_softmax(-1)
-            if isinstance(teacher, Samples):
-                chunk_kl = -student.gather(1, teacher.tokens[rows]).mean(1).sum() - teacher.entropy[rows].float().sum()
-            else:
-                with torch.no_grad():
-                    target = (teacher(rows)[:, :vocabulary].float() / temperature).softmax(-1)
-                chunk_kl = nn.functional.kl_div(student, target, reduction="sum")
-            loss = loss + kl_weight * temperature**2 * chunk_kl
-            kl = kl + chunk_kl.detach()
-        if sources:
-            gradients = list(torch.autograd.grad(loss, [chunk, *weights] if chunk.requires_grad else weights))
-            if chunk.requires_grad:
-                totals[id(hidden)][rows] = gradients.pop(0)
-            for weight, gradient in zip(weights, gradients, strict=True):
-                totals[id(weight)] += gradient
+        with torch.no_grad():
+            target = teacher.tokens[rows] if isinstance(teacher, Samples) else teacher(rows) if teacher else None
+        chunk = hidden[rows].detach().requires_grad_(d_hidden is not None)
+        logits = layer(chunk)
+        losses, d_logits = _losses(logits.detach(), labels[rows], target, terms, gradient=logits.requires_grad)
+        sums += losses.sum(1)
+        if d_logits is None:
+            continue
+        wanted = leaves if d_hidden is None else [*leaves, chunk]
+        gradients = torch.autograd.grad(logits, wanted, d_logits, materialize_grads=True)
+        for total, gradient in zip(d_weights, gradients, strict=False):
+            total += gradient
+        if d_hidden is not None:
+            d_hidden[rows] = gradients[-1]
+
+    ce, kl = sums.unbind()
+    if isinstance(teacher, Samples):
+        kl = kl - teacher.entropy.float().sum()
     loss = ce_weight * ce + kl_weight * temperature**2 * kl
-    losses = {"loss": _KnownGradients.apply(loss, list(totals.values()), *sources), "ce": ce}
-    return losses if teacher is None else losses | {"kl": kl}
+    loss = _KnownGradients.apply(loss, [d_hidden, *d_weights], hidden, *weights)
+    return {"loss": loss, "ce": ce} if teacher is None else {"loss": loss, "ce": ce, "kl": kl}
 
 
 @torch.no_grad()
 def token_losses(head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy [n], in fp32 nats, of `labels` [n] given `hidden` [n, hidden]."""
-    losses = torch.empty(len(hidden), device=hidden.device)
+    losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
+    layer, _ = _prepare(head, hidden, [])
     for rows in _chunks(head, hidden):
-        losses[rows] = nn.functional.cross_entropy(head(hidden[rows]).float(), labels[rows], reduction="none")
+        losses[rows] = _losses(layer(hidden[rows]), labels[rows], None, _Terms(), gradient=False)[0][0]
     return losses
 
 
@@ -99,6 +103,63 @@ def sample_targets(logits: Tensor, temperature: float, k: int, offsets: Tensor) 
     return Samples(tokens, torch.special.entr(probabilities).sum(-1))
 
 
+@dataclass(frozen=True)
+class _Terms:
+    ce_weight: float = 1.0
+    kl_weight: float = 0.0
+    temperature: float = 1.0
+    vocabulary: int | None = None
+
+
+def _prepare(head: Any, hidden: Tensor, weights: list[Any]) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """What gives a chunk's logits, and the tensors that stand for `weights` in its graph."""
+    if not (is_plain_linear(head) and can_take(hidden, head.weight)):
+        return head, weights
+    weight = head.weight.detach().to(product_dtype(hidden)).requires_grad_(bool(weights))  # cast once for all chunks
+    return lambda chunk: linear(chunk, weight), [weight] if weights else []
+
+
+def _losses(
+    logits: Tensor, labels: Tensor, target: Tensor | None, terms: _Terms, gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Cross-entropy and KL [2, n], and the loss's gradient for `logits` [n, v] if wanted.
+
+    `target` is a teacher's logits, or its sampled tokens [n, k], in which case the KL lacks the teacher's entropy.
+    """
+    ce_weight, kl_weight, temperature = terms.ce_weight, terms.kl_weight, terms.temperature
+    shared = min(terms.vocabulary or logits.shape[1], logits.shape[1])
+    if target is not None and target.is_floating_point() and target[:, : terms.vocabulary].shape[1] != shared:
+        raise ValueError(f"the teacher has {target.shape[1]} logits and the student {logits.shape[1]}")
+    if can_take(logits):
+        return softmax_loss(logits, labels, target, shared, ce_weight, kl_weight, temperature, gradient=gradient)
+
+    log_p = logits.log_softmax(1, dtype=torch.float32)
+    # Softmax forgives a logit of -inf, but in a model's output it means divergence.
+    ce = logits.amin(1) * 0 - log_p.gather(1, labels[:, None])[:, 0]
+    kl, d_kl = torch.zeros_like(ce), None
+    if target is not None:
+        same = temperature == 1 and shared == logits.shape[1]
+        log_q = log_p if same else (logits[:, :shared].float() / temperature).log_softmax(1)
+        if target.is_floating_point():
+            wanted = (target[:, :shared].float() / temperature).softmax(1)
+            kl = (torch.xlogy(wanted, wanted) - wanted * log_q).sum(1)
+            d_kl = log_q.exp().sub_(wanted)
+        else:
+            kl = -log_q.gather(1, target).mean(1)
+            d_kl = _subtract(log_q.exp(), target)
+    if not gradient:
+        return torch.stack([ce, kl]), None
+    d_logits = _subtract(log_p.exp_(), labels[:, None]).mul_(ce_weight)
+    if d_kl is not None:
+        d_logits[:, :shared].add_(d_kl, alpha=kl_weight * temperature)
+    return torch.stack([ce, kl]), d_logits.to(logits.dtype)
+
+
+def _subtract(probabilities: Tensor, tokens: Tensor) -> Tensor:
+    """Take 1/k from `probabilities` [n, v] at each of `tokens` [n, k], in place."""
+    return probabilities.scatter_add_(1, tokens, probabilities.new_full(tokens.shape, -1 / tokens.shape[1]))
+
+
 def _chunks(head: nn.Module, hidden: Tensor) -> Iterator[slice]:
     width = getattr(head, "out_features", hidden.shape[1])
     logits = CPU_CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS
@@ -110,10 +171,10 @@ class _KnownGradients(torch.autograd.Function):
     """Joins a loss to the graph by gradients that are already computed, so that DDP's hooks see them arrive."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *sources: Tensor) -> Tensor:
         ctx.save_for_backward(*gradients)
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+        return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)

@@ -1,13 +1,6 @@
-"""Faster training and scoring on a CPU for transformers' own model classes."""
+"""Faster training and scoring on a CPU for transformers' own model classes. ALAMBIQUE_KERNELS=0 turns it off."""
 
-from transformers import PreTrainedModel
+from alambique.models.fast.decoder import speed_up
+from alambique.models.fast.kernels import kernels_in_use
 
 __all__ = ["kernels_in_use", "speed_up"]
-
-
-def speed_up(model: PreTrainedModel) -> None:
-    """Make the forward and backward passes of `model` fast on a CPU, in place."""
-
-
-def kernels_in_use() -> bool:
-    return False

@@ -1,0 +1,78 @@
+"""Linear layers on a CPU: those that share an input become one product, and fp32 goes through oneDNN.
+
+torch gives fp32 products to MKL, which on AMD's AVX-512 CPUs runs at under half of oneDNN's speed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def untouched(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's forward and nothing else."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not any(hooks) and "forward" not in vars(module)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Subclasses and wrappers (frozen layers, LoRA) compute something of their own, and must be called."""
+    return type(module) is nn.Linear and module.bias is None and untouched(module)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+
+
+def project(x: Tensor, *layers: Any) -> Tensor:
+    """The outputs of `layers` for `x` [..., in], side by side."""
+    if all(map(is_plain_linear, layers)):
+        return linear(x, *(layer.weight for layer in layers))
+    return _join([layer(x) for layer in layers], dim=-1)
+
+
+def linear(x: Tensor, *weights: Tensor) -> Tensor:
+    """`x` [..., in] times each of `weights` [out, in], side by side, in autocast's dtype if it is on."""
+    return _Linear.apply(x.to(product_dtype(x)), *weights)
+
+
+def _join(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    if ONEDNN and a.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return a @ b
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        weight = _join([part.to(x.dtype) for part in weights]).contiguous()
+        # The parts are kept, not their joined copy, which would double the memory of the weights.
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
+        return _times(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        d_rows = d_out.flatten(0, -2).contiguous()
+        d_x = None
+        with torch.autocast("cpu", enabled=False):
+            if ctx.needs_input_grad[0]:
+                weight = _join([part.to(d_out.dtype) for part in weights]).contiguous()
+                d_x = _times(d_rows, weight).unflatten(0, d_out.shape[:-1])
+            if x is None:
+                return d_x, *(None for _ in weights)
+            rows = x.flatten(0, -2).contiguous()
+            if x.dtype == torch.float32 and rows.shape[1] < d_rows.shape[1]:  # oneDNN copies a transposed left side
+                d_weight = _times(rows.T, d_rows).T
+            else:
+                d_weight = _times(d_rows.T, rows)
+        return d_x, *d_weight.split([len(part) for part in weights])
