@@ -117,7 +117,7 @@ jobs:
             --set "data.name=$CORPUS_NAME" --set "data.version=$VERSION" &
           trainer=$!
           # Cancelling signals this shell alone. Passed on, the signal makes the trainer save its last whole step.
-          trap 'kill -TERM "$trainer"; wait "$trainer"; exit 1' INT TERM
+          trap 'kill -TERM "$trainer"; wait "$trainer" || true; exit 1' INT TERM
           status=0
           wait "$trainer" || status=$?
           [[ $status == 75 ]] || exit "$status"
