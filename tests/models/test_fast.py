@@ -76,7 +76,7 @@ def assert_same_step(plain, fast, length=21, bf16=False, tolerance=None, **optio
     [
         ("qwen3", 1, {}),
         ("qwen3", 33, {}),
-        ("qwen3", 128, {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "num_attention_heads": 4}),
+        ("qwen3", 128, {"hidden_size": 64, "intermediate_size": 288, "head_dim": 32, "num_attention_heads": 4}),
         ("qwen3", 203, {"head_dim": 80, "num_attention_heads": 2}),
         ("qwen3", 97, {"head_dim": 128, "num_attention_heads": 3, "num_key_value_heads": 1}),
         ("qwen2", 45, {}),
@@ -94,7 +94,7 @@ def test_narrower_vectors_give_the_same(capability, monkeypatch, rebuild, calls)
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs an x86 CPU with AVX2")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert_same_step(*twins(head_dim=40), 131)
+    assert_same_step(*twins(head_dim=48, hidden_size=64, intermediate_size=288), 131)
     assert_same_step(*twins(), 131, bf16=True)
     assert calls
 

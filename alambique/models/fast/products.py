@@ -1,4 +1,4 @@
-"""Linear layers on a CPU: those that share an input become one product, and fp32 goes through oneDNN.
+"""Linear layers on a CPU: those that share an input become one product, and fp32 avoids MKL.
 
 torch gives fp32 products to MKL, which on AMD's AVX-512 CPUs runs at under half of oneDNN's speed.
 """
@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+from alambique.models.fast.kernels import pointer, run
+
+WIDE_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+ONEDNN = WIDE_X86 and torch.backends.mkldnn.is_available()
 
 
 def untouched(module: nn.Module) -> bool:
@@ -50,12 +53,25 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+def _weight_gradient(d_out: Tensor, x: Tensor) -> Tensor:
+    """`d_out` [rows, out] transposed, times `x` [rows, in]."""
+    (rows, width), out = x.shape, d_out.shape[1]
+    whole_tiles = out % 32 == 0 and width % 32 == 0 and out // 32 >= torch.get_num_threads()
+    if not (WIDE_X86 and x.dtype == torch.float32 and whole_tiles):
+        return d_out.T @ x
+    d_weight = x.new_empty(out, width)
+    tensors = pointer(d_out, rows, out), pointer(x, rows, width), pointer(d_weight, out, width)
+    run("weight_gradient", *tensors, rows, out, width)
+    return d_weight
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
         weight = _join([part.to(x.dtype) for part in weights]).contiguous()
-        # The parts are kept, not their joined copy, which would double the memory of the weights.
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
+        ctx.sizes = [len(part) for part in weights]
+        # Frozen weights are joined again on the way back: keeping the copy could double a LoRA run's memory.
+        ctx.save_for_backward(*((x, weight) if any(ctx.needs_input_grad[1:]) else (None, *weights)))
         return _times(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
 
     @staticmethod
@@ -70,9 +86,4 @@ class _Linear(torch.autograd.Function):
                 d_x = _times(d_rows, weight).unflatten(0, d_out.shape[:-1])
             if x is None:
                 return d_x, *(None for _ in weights)
-            rows = x.flatten(0, -2).contiguous()
-            if x.dtype == torch.float32 and rows.shape[1] < d_rows.shape[1]:  # oneDNN copies a transposed left side
-                d_weight = _times(rows.T, d_rows).T
-            else:
-                d_weight = _times(d_rows.T, rows)
-        return d_x, *d_weight.split([len(part) for part in weights])
+            return d_x, *_weight_gradient(d_rows, x.flatten(0, -2).contiguous()).split(ctx.sizes)

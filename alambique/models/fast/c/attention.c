@@ -9,7 +9,6 @@
 #define QUERIES 32
 #define KEYS 96
 #define ACROSS (QUERIES / LANES)
-#define ALIGNED __attribute__((aligned(64)))
 
 // out [size, QUERIES] = scale · the transpose of rows [QUERIES, size]
 static void transpose(float *restrict out, const float *restrict rows, long size, float scale) {
@@ -20,7 +19,7 @@ static void transpose(float *restrict out, const float *restrict rows, long size
 // Scores of `count` keys from `start` against the queries from `first`, with -inf where the key comes later.
 static void score(float *scores, const float *keys, const float *queries, long start, long count, long first,
                   long padded) {
-    multiply(scores, (matrix){keys + start * padded, padded, 1}, queries, count, QUERIES, padded, 0);
+    multiply(scores, QUERIES, (matrix){keys + start * padded, padded, 1}, queries, count, QUERIES, padded, 0);
     if (start + count <= first) return;
     float *diagonal = scores + (first - start) * QUERIES;
     for (long key = 0; key < QUERIES; key++) EACH(q, QUERIES) {
@@ -61,7 +60,8 @@ void attention_forward(long threads, const float *split, array out, float *log_s
                     for (long d = 0; d < padded; d++) AT(mixed + d * QUERIES + v * LANES) *= fade;
                     top[v] = high, sum[v] = sum[v] * fade + added;
                 }
-                multiply(mixed, (matrix){values + start * padded, 1, padded}, scores, padded, QUERIES, count, 1);
+                matrix value_columns = {values + start * padded, 1, padded};
+                multiply(mixed, QUERIES, value_columns, scores, padded, QUERIES, count, 1);
             }
             float *results = queries;  // no longer needed as queries
             for (long q = 0; q < QUERIES; q++) {
@@ -110,7 +110,7 @@ void attention_backward(long threads, const float *split, array out, const float
             for (long start = 0; start < first + QUERIES; start += KEYS) {
                 long count = least(KEYS, first + QUERIES - start), at = start * padded;
                 score(weights, keys, queries, start, count, first, padded);
-                multiply(d_scores, (matrix){values + at, padded, 1}, d_mixed, count, QUERIES, padded, 0);
+                multiply(d_scores, QUERIES, (matrix){values + at, padded, 1}, d_mixed, count, QUERIES, padded, 0);
                 EACH(q, QUERIES) {
                     vec log_sum = AT(log_sums + task * span + first + q), mean = AT(expected + q);
                     for (long i = q; i < count * QUERIES; i += QUERIES) {
@@ -118,9 +118,10 @@ void attention_backward(long threads, const float *split, array out, const float
                         AT(d_scores + i) = weight * (AT(d_scores + i) - mean) * (float)scale;
                     }
                 }
-                multiply(d_values + at, (matrix){weights, QUERIES, 1}, d_rows, count, padded, QUERIES, 1);
-                multiply(d_keys + at, (matrix){d_scores, QUERIES, 1}, query_rows, count, padded, QUERIES, 1);
-                multiply(d_queries + first * padded, (matrix){d_scores, 1, QUERIES}, keys + at, QUERIES, padded, count, 1);
+                multiply(d_values + at, padded, (matrix){weights, QUERIES, 1}, d_rows, count, padded, QUERIES, 1);
+                multiply(d_keys + at, padded, (matrix){d_scores, QUERIES, 1}, query_rows, count, padded, QUERIES, 1);
+                matrix by_query = {d_scores, 1, QUERIES};
+                multiply(d_queries + first * padded, padded, by_query, keys + at, QUERIES, padded, count, 1);
             }
         }
     }

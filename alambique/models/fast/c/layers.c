@@ -116,8 +116,8 @@ void rotate_forward(long threads, array qkv, array norms, const float *cosines, 
 // d_split [batch, heads, 3, span, padded] holds each query head's gradients for its query, key and value; this sums
 // them over heads that share a key. d_norms is [ceil(batch · length / GROUP), 2, size] and starts at zero.
 void rotate_backward(long threads, array qkv, array norms, const float *cosines, const float *sines,
-                     const float *d_split, array d_qkv, array d_norms,
-                     long batch, long length, long heads, long kv_heads, long size, long span, long padded, double eps) {
+                     const float *d_split, array d_qkv, array d_norms, long batch, long length,
+                     long heads, long kv_heads, long size, long span, long padded, double eps) {
     long all = heads + 2 * kv_heads, half = size / 2, sharing = heads / kv_heads, plane = span * padded;
 #pragma omp parallel for num_threads(threads)
     for (long first = 0; first < batch * length; first += GROUP)

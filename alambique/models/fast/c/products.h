@@ -2,6 +2,7 @@
 #pragma once
 #include "vectors.h"
 
+#define ALIGNED __attribute__((aligned(64)))
 #define TALL (LANES == 16 ? 8 : 6)  // rows of a tile, which is two vectors wide
 
 // Element (i, j) is data[i · down + j · across].
@@ -26,13 +27,14 @@ INLINE void tile(const int rows, float *c, long c_down, matrix a, const float *b
     for (int i = 0; i < rows; i++) AT(c + i * c_down) = left[i], AT(c + i * c_down + LANES) = right[i];
 }
 
-// c [m, n] = a [m, k] · b [k, n], added to c if `add`. Rows are contiguous; m and n are multiples of 32.
-static __attribute__((noinline)) void multiply(float *c, matrix a, const float *b, long m, long n, long k, int add) {
+// c [m, n] = a [m, k] · b [k, n], added to c if `add`. Rows of c are `c_down` apart; m and n are multiples of 32.
+static __attribute__((noinline)) void multiply(float *c, long c_down, matrix a, const float *b,
+                                               long m, long n, long k, int add) {
     for (long i = 0, rows; i < m; i += rows) {
         rows = TALL == 6 && (m - i == 8 || m - i == 4) ? 4 : TALL;
         matrix part = {a.data + i * a.down, a.down, a.across};
         for (long j = 0; j < n; j += 2 * LANES)
-            if (rows == TALL) tile(TALL, c + i * n + j, n, part, b + j, n, k, add);
-            else tile(4, c + i * n + j, n, part, b + j, n, k, add);
+            if (rows == TALL) tile(TALL, c + i * c_down + j, c_down, part, b + j, n, k, add);
+            else tile(4, c + i * c_down + j, c_down, part, b + j, n, k, add);
     }
 }
