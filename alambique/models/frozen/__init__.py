@@ -1,0 +1,5 @@
+"""Models whose weights never move (LoRA bases, teachers), made small and fast on a CPU."""
+
+from alambique.models.frozen.load import load_frozen
+
+__all__ = ["load_frozen"]

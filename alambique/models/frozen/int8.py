@@ -1,0 +1,69 @@
+"""Products in 8-bit integers through oneDNN, with a scale for each token and for each output.
+
+A few channels of a transformer's activations and gradients are far larger than the rest, and would take the whole
+8-bit range. So both factors are first turned by the same block Hadamard matrix, which leaves their product unchanged
+and spreads each outlier over a block (Ashkboos et al., QuaRot, arXiv 2404.00456). Nothing is calibrated: a token's
+result depends on that token alone.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from alambique.models.frozen.exact import fp32_product
+
+BLOCK = 64
+# Without VNNI, the CPU adds two u8 × s8 products in an int16 that saturates: 2 × 255 × 64 just fits.
+# Every CPU gets the same range, so that what is tested on one holds on the others.
+WEIGHT_RANGE = 64
+INPUT_RANGE = 127
+INPUT_ZERO = 128  # inputs are unsigned: oneDNN's kernels for signed ones are far slower
+PACKED_FOR_ROWS = 128
+ROWS_AT_ONCE = 256  # quantising a whole weight would need several fp32 copies of it
+
+
+class Int8Matrix:
+    """A weight [out, in], rounded and packed for one direction of the product. It takes a byte an element."""
+
+    def __init__(self, weight: Tensor) -> None:
+        rounded = torch.empty(weight.shape, dtype=torch.int8)
+        self.scales = torch.empty(len(weight), dtype=torch.float32)
+        self.zeros = torch.zeros(len(weight), dtype=torch.int64)
+        for start in range(0, len(weight), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
+            turned = _rotate(weight[rows])
+            scales = _row_scales(turned, WEIGHT_RANGE)
+            rounded[rows] = turned.div_(scales).round_()
+            self.scales[rows] = scales[:, 0]
+        self.packed = torch.ops.onednn.qlinear_prepack(rounded, [PACKED_FOR_ROWS, weight.shape[1]])
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x [n, in] times the weight's transpose. Returns fp32 [n, out]."""
+        turned = _rotate(x)
+        scales = _row_scales(turned, INPUT_RANGE)
+        # The cast truncates, so half a step is added first.
+        rounded = turned.div_(scales).add_(INPUT_ZERO + 0.5).to(torch.uint8)
+        product = torch.ops.onednn.qlinear_pointwise(
+            rounded, 1.0, INPUT_ZERO, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product.mul_(scales)
+
+
+def _row_scales(rows: Tensor, limit: int) -> Tensor:
+    """[n, 1]. A NaN passes through the scale into the result, so that the trainer still sees a divergence."""
+    largest = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_())
+    return largest.div_(limit).clamp_(min=torch.finfo(torch.float32).tiny)
+
+
+def _rotate(rows: Tensor) -> Tensor:
+    block = math.gcd(rows.shape[1], BLOCK)
+    return fp32_product(rows.contiguous().float().view(-1, block), _hadamard(block)).view(rows.shape)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's matrix, scaled to be orthogonal."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return torch.tensor(signs, dtype=torch.float32) / math.sqrt(size)

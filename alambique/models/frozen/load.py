@@ -1,0 +1,118 @@
+"""Load a causal language model with its large weights as stored, and all else in fp32.
+
+transformers maps the files without copying them, as long as it is asked for the dtype that they hold.
+"""
+
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from alambique.errors import InputError
+from alambique.models.devices import Precision
+from alambique.models.frozen.exact import has_onednn
+from alambique.models.frozen.layers import FROZEN_TYPES, Projection
+
+log = logging.getLogger(__name__)
+
+HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def load_frozen(
+    folder: Path, mode: Literal["exact", "int8"], device: torch.device, precision: Precision
+) -> PreTrainedModel:
+    """The model in `folder`, in eval mode. Gradients pass through it to inputs and adapters, never to its weights.
+
+    `precision` is what exact layers multiply in. In int8 mode the head stays exact: its errors would reach the
+    logits undamped.
+    """
+    if mode == "int8" and not (device.type == "cpu" and has_onednn()):
+        log.warning('frozen = "int8" needs an x86 CPU with AVX2, so this %s uses "exact".', device.type)
+        mode = "exact"
+    model = _load_as_stored(folder).eval().requires_grad_(False)
+    layers = _freezable_layers(model)
+    _widen_the_rest(model, layers, folder)
+    head = model.get_output_embeddings()
+    for layer in layers:
+        layer.__class__ = FROZEN_TYPES[type(layer)]  # in place, so tied weights and hooks stay as they are
+        if isinstance(layer, Projection):
+            layer.multiply_in = torch.bfloat16 if precision == "bf16" else torch.float32
+            layer.packed = {} if mode == "int8" and layer is not head else None
+    return model.to(device)
+
+
+def _load_as_stored(folder: Path) -> PreTrainedModel:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=_stored_dtype(folder),
+            use_safetensors=True,
+            trust_remote_code=False,
+            local_files_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{folder}: cannot be loaded as a causal language model: {cause}") from error
+    # transformers would carry on with random weights in their place.
+    if unfit := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{folder}: {len(unfit)} weights that config.json calls for are missing or have another shape "
+            f"(first: {unfit[0]}). Download or save the model again."
+        )
+    return model
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise InputError(f"{folder}: no model.safetensors. Pickled weights are never loaded; convert them first.")
+    return files
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """The dtype of most elements. config.json names one too, but not always the right one."""
+    elements: Counter[str] = Counter()
+    for path in _weight_files(folder):
+        with safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                elements[tensor.get_dtype()] += torch.Size(tensor.get_shape()).numel()
+    return HALF_DTYPES.get(max(elements, key=elements.__getitem__, default=""), torch.float32)
+
+
+def _freezable_layers(model: PreTrainedModel) -> list[nn.Module]:
+    if any(hasattr(module, "dt_proj") for module in model.modules()):
+        return []  # Mamba uses its layers' weights, and their dtype, without calling the layers
+    return [module for module in model.modules() if type(module) in FROZEN_TYPES]
+
+
+def _widen_the_rest(model: PreTrainedModel, layers: list[nn.Module], folder: Path) -> None:
+    """Make everything but the weights of `layers` what an fp32 load would have made it."""
+    if all(parameter.dtype == torch.float32 for parameter in model.parameters()):
+        return
+    frozen = set(layers)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.is_floating_point() and not (module in frozen and name == "weight"):
+                parameter.data = parameter.data.float()
+    # Computed buffers (rotary tables, embedding scales) may have been rounded as the model was built.
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        reference = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32, trust_remote_code=False)
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if buffer.dtype in HALF_DTYPES.values():
+            buffer.data = buffer.float() if name in stored else reference.get_buffer(name)
+    # So were the few tensors, mostly norms, that a 16-bit checkpoint keeps in fp32.
+    tensors = model.state_dict(keep_vars=True)
+    for path in _weight_files(folder):
+        with safe_open(path, "pt") as file:
+            for name in tensors.keys() & file.keys():
+                if file.get_slice(name).get_dtype() == "F32":
+                    tensors[name].data = file.get_tensor(name).clone()
