@@ -1,3 +1,6 @@
-"""x"""
+"""Muon: momentum whose update is orthogonalised, for the inner matrices of a network."""
 
-__all__: list[str] = []
+from alambique.muon.newton_schulz import orthogonalize
+from alambique.muon.optimizer import Muon
+
+__all__ = ["Muon", "orthogonalize"]

@@ -1,3 +1,5 @@
-"""x"""
+"""Learning-rate schedules over a run's progress, and the budgets that define that progress."""
 
-__all__: list[str] = []
+from alambique.schedules.shapes import Schedule
+
+__all__ = ["Schedule"]

@@ -1,0 +1,99 @@
+"""Turn limits on steps, tokens and time into one progress figure, so that any schedule ends with the budget.
+
+Progress is the largest share used of any limit. The clock's share runs from the first step to the last moment
+that still leaves room to validate and save, and that moment moves with the measured speed.
+"""
+
+import math
+from dataclasses import dataclass, field
+from statistics import median
+
+RECENT_STEPS = 12
+EXIT_SECONDS = 2.5  # writing the summary, and Python's own exit with torch loaded
+CLOSING_MARGIN = 1.3
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int | None = None
+    tokens: int | None = None
+    seconds: float | None = None
+
+
+@dataclass
+class Pace:
+    """What the planner has measured. Plain numbers, so that a checkpoint can hold them."""
+
+    first_step_at: float | None = None
+    step_seconds: list[float] = field(default_factory=list)
+    validation_steps: float = 0.0  # in steps, not seconds: it slows down with them when a core is taken
+    save_seconds: float = 0.0
+    progress: float = 0.0
+
+
+@dataclass(frozen=True)
+class Planner:
+    """`now` is always the seconds that the run has worked, over all its invocations."""
+
+    budget: Budget
+    pace: Pace
+
+    @property
+    def step_seconds(self) -> float:
+        recent = self.pace.step_seconds
+        # Believe a slowdown at once, and a speed-up only when it lasts.
+        return max(median(recent), median(recent[-3:])) if recent else 0.0
+
+    @property
+    def validation_seconds(self) -> float:
+        return self.pace.validation_steps * self.step_seconds
+
+    def last_moment(self) -> float:
+        """When the last step has to be over."""
+        if self.budget.seconds is None:
+            return math.inf
+        closing = self.validation_seconds + 2 * self.pace.save_seconds  # a checkpoint and the model
+        return self.budget.seconds - CLOSING_MARGIN * closing - EXIT_SECONDS
+
+    def progress(self, steps: int, tokens: int, now: float) -> float:
+        shares = [self.pace.progress]
+        if self.budget.steps:
+            shares.append(steps / self.budget.steps)
+        if self.budget.tokens:
+            shares.append(tokens / self.budget.tokens)
+        if self.budget.seconds and self.pace.first_step_at is not None:
+            span = self.last_moment() - self.pace.first_step_at
+            shares.append((now - self.pace.first_step_at) / span if span > 0 else 1.0)
+        # Progress never goes back, so a passing stall must not use up the cooldown: only `finished` ends a run.
+        return min(1.0, max(shares))
+
+    def middle_of_step(self, steps: int, tokens: int, step_tokens: int, now: float) -> float:
+        """Where the schedule is read for the next step: half-way, so that the first and last steps both move."""
+        before = self.progress(steps, tokens, now)
+        after = self.progress(steps + 1, tokens + step_tokens, now + self.step_seconds)
+        return (before + after) / 2
+
+    def record_step(self, steps: int, tokens: int, started: float, now: float) -> None:
+        if self.pace.first_step_at is None:
+            self.pace.first_step_at = started
+        self.pace.step_seconds = [*self.pace.step_seconds, now - started][-RECENT_STEPS:]
+        if steps > 3:  # the first steps are slow, and would overstate the time to reserve
+            self.pace.progress = self.progress(steps, tokens, now)
+
+    def record_validation(self, seconds: float) -> None:
+        if self.step_seconds:
+            self.pace.validation_steps = seconds / self.step_seconds
+
+    def finished(self, steps: int, tokens: int, now: float) -> bool:
+        return steps > 0 and self.steps_left(steps, tokens, now) == 0
+
+    def steps_left(self, steps: int, tokens: int, now: float) -> int:
+        """The current plan. It needs one recorded step."""
+        left = [math.inf]
+        if self.budget.steps:
+            left.append(self.budget.steps - steps)
+        if self.budget.tokens:
+            left.append(math.ceil((self.budget.tokens - tokens) * steps / tokens))
+        if self.budget.seconds:
+            left.append((self.last_moment() - now) // max(self.step_seconds, 1e-9))
+        return max(0, int(min(left)))
