@@ -160,3 +160,19 @@ def human_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size / 1e3:.0f} kB"
+
+
+def content_hash(path: Path) -> str:
+    """SHA-256 of a file. That of a large one is remembered until the file system says the file was touched."""
+    status = path.stat()
+    if status.st_size < 64 << 20:
+        return sha256_file(path)
+    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    memo = cache_folder() / "hashes" / fingerprint(stamp)
+    if not memo.exists():
+        write_text(memo, sha256_file(path))
+    return memo.read_text()
+
+
+def first_few(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,89 @@
+"""What the user gave on the command line, as recipe keys. Each flag of `train` is shorthand for one."""
+
+import copy
+import difflib
+import tomllib
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+from pydantic import BaseModel
+
+from alambique.config.schema import SHAPE_KEYS, Recipe
+from alambique.errors import InputError
+
+Overrides = dict[str, Any]  # dotted key to value, applied in order
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _types(argument)
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for name, field in section.model_fields.items():
+        found[prefix + name] = field.annotation
+        for inner in _types(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                found |= _keys(inner, f"{prefix}{name}.")
+    return found
+
+
+def unknown_key(key: str) -> str:
+    known, leaf = list(_keys(Recipe)), key.rpartition(".")[2]
+    nearest = [name for name in known if name.endswith(f".{leaf}")] or difflib.get_close_matches(key, known, 1, 0.5)
+    return f"unknown key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "docs/recipes.md lists the keys.")
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """Read `section.key=value`. A source is addressed by its name: `data.sources.news.weight=2`."""
+    key, equals, text = (part.strip() for part in setting.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set {setting}: expected section.key=value, such as train.batch=4.")
+    parts = key.split(".")
+    if len(parts) == 4 and parts[:2] == ["data", "sources"]:
+        del parts[2]
+    annotation = _keys(Recipe).get(".".join(parts))
+    if annotation is None:
+        raise InputError(f"--set: {unknown_key('.'.join(parts))}")
+    if key == "lora.targets" and not text.startswith("["):
+        return key, [name.strip() for name in text.split(",")]
+    if str in _types(annotation) and not text.startswith(("[", '"', "'")):
+        return key, text  # data.version=1.10 is text
+    try:
+        return key, tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        try:
+            return key, float(text)  # .5, which TOML does not take
+        except ValueError:
+            return key, text
+
+
+def from_flags(flags: dict[str, Any], data: Sequence[str] = (), settings: Sequence[str] = ()) -> Overrides:
+    """`flags` maps keys to flags' values, None where not given. Budget flags replace the whole budget."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    budget = {key.removeprefix("budget."): given.pop(key) for key in list(given) if key.startswith("budget.")}
+    if budget:
+        given["budget"] = budget
+    if data:
+        given["data.sources"] = [{"name": "corpus", "path": list(data)}]
+    return given | dict(map(parse_setting, settings))
+
+
+def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    table = copy.deepcopy(table)
+    if "model.base" in overrides and isinstance(table.get("model"), dict):
+        table["model"] = {key: value for key, value in table["model"].items() if key not in SHAPE_KEYS}
+    for key, value in overrides.items():
+        *sections, leaf = key.split(".")
+        place: Any = table
+        for section in sections:
+            if isinstance(place, list):
+                place = next((s for s in place if isinstance(s, dict) and s.get("name", "corpus") == section), None)
+            elif isinstance(place, dict):
+                place = place.setdefault(section, [] if section == "sources" else {})
+        if not isinstance(place, dict):
+            raise InputError(f"--set {key}: the recipe has no table {'.'.join(sections)} to hold it.")
+        place[leaf] = copy.deepcopy(value)
+    return table

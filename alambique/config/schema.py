@@ -1,0 +1,216 @@
+"""The recipe schema. Its defaults never change: stored recipes rely on them. Tuning goes in the built-in recipes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from alambique.config.filters import parse_filter
+
+FORMAT = 1
+SHAPE_KEYS = ("hidden", "layers", "heads", "kv_heads", "head_dim", "ffn", "init_std", "rope_theta")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # 2e10
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _checked_filter(text: str) -> str:
+    parse_filter(text)
+    return text
+
+
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=10**15)]
+Count = Annotated[Whole, Field(ge=1)]
+Size = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=1 << 20)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1, max_length=4096)]
+Texts = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+Frozen = Literal["exact", "int8"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    base: Text | None = None
+    hidden: Size | None = None
+    layers: Annotated[Size, Field(le=1024)] | None = None
+    heads: Size | None = None
+    kv_heads: Size | None = None
+    head_dim: Size | None = None
+    ffn: Size | None = None
+    init_std: Positive | None = None
+    rope_theta: Positive | None = None
+
+    @model_validator(mode="after")
+    def _base_or_shape(self) -> Self:
+        if self.base:
+            if given := [key for key in SHAPE_KEYS if getattr(self, key)]:
+                raise ValueError(f"a base has its own shape. Remove model.base or model.{given[0]}")
+            return self
+        if not (self.hidden and self.layers and self.heads):
+            raise ValueError("give a base, or a shape with at least hidden, layers and heads")
+        if not self.head_dim and self.hidden % self.heads:
+            raise ValueError(f"hidden ({self.hidden}) does not divide by heads ({self.heads}). Set model.head_dim")
+        self.kv_heads = self.kv_heads or self.heads
+        self.head_dim = self.head_dim or self.hidden // self.heads
+        self.ffn = self.ffn or 32 * -(-self.hidden // 12)  # 8/3 of hidden, in whole Q8_0 blocks
+        self.init_std = self.init_std or 0.02
+        self.rope_theta = self.rope_theta or 10_000.0
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim ({self.head_dim}) must be even, since RoPE turns pairs")
+        return self
+
+
+class Tokenizer(Section):
+    source: Text | None = None
+    vocab_size: Annotated[Size, Field(ge=257)] = 4096
+
+
+class Source(Section):
+    name: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] = "corpus"
+    path: Texts
+    weight: Weight | None = None
+    field: Text | None = None
+    where: Annotated[Text, AfterValidator(_checked_filter)] | None = None
+    valid: Text | None = None
+
+
+class Stage(Section):
+    start: Annotated[float, Field(gt=0, lt=1)]
+    weights: dict[str, Weight]
+
+
+class Data(Section):
+    context: Annotated[Size, Field(ge=2)] = 512
+    field: Text | None = None
+    min_chars: Whole = 0
+    valid: Text | None = None
+    valid_tokens: Annotated[Count, Field(le=10**7)] = 100_000
+    name: Text | None = None
+    version: Text | None = None
+    sources: Annotated[list[Source], Field(max_length=256)] = []
+    stages: list[Stage] = []
+
+    @model_validator(mode="after")
+    def _mixture(self) -> Self:
+        names = [source.name for source in self.sources]
+        if len(set(names)) < len(names):
+            raise ValueError("two sources have the same name. Give each its own")
+        weights = [source.weight for source in self.sources if source.weight is not None]
+        if weights and (len(weights) < len(names) or not sum(weights)):
+            raise ValueError("give a weight to every source, not all zero, or to none (which mixes them by size)")
+        for stage in self.stages:
+            if unknown := stage.weights.keys() - set(names):
+                raise ValueError(f"a stage weighs {min(unknown)!r}, but the sources are: {', '.join(names) or 'none'}")
+            if not sum(stage.weights.values()):
+                raise ValueError("a stage needs a weight above zero")
+        starts = [stage.start for stage in self.stages]
+        if starts != sorted(set(starts)):
+            raise ValueError("each stage must start after the one before it")
+        return self
+
+
+class Train(Section):
+    objective: Literal["lm"] = "lm"
+    batch: Size = 8
+    micro_batch: Size | None = None
+    seed: Whole = 0
+    valid_steps: Count | None = None
+    checkpoint_steps: Count | None = None
+    checkpoint_minutes: Positive = 5.0
+    keep: Literal["last", "best"] | None = None
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+
+
+class Budget(Section):
+    steps: Count | None = None
+    tokens: Count | None = None
+    minutes: Positive | None = None
+
+
+class Optimizer(Section):
+    name: Literal["muon", "adamw"] | None = None
+    muon_lr: Positive | None = None
+    adamw_lr: Positive | None = None
+    weight_decay: Weight = 0.01
+    clip: Positive = 1.0
+
+
+class Schedule(Section):
+    name: Literal["wsd", "constant", "linear", "cosine"] = "wsd"
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    cooldown: Share = 0.25
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.name == "wsd" and self.warmup + self.cooldown > 1:
+            raise ValueError("warmup and cooldown are shares of the run, and together exceed 1")
+        return self
+
+
+class Distill(Section):
+    teacher: Text | None = None
+    ce_weight: Weight = 0.3
+    kl_weight: Weight = 0.7
+    final_kl_weight: Weight | None = None
+    temperature: Positive = 1.0
+    cache: bool = False
+    frozen: Frozen = "exact"
+
+    @model_validator(mode="after")
+    def _something_to_minimise(self) -> Self:
+        if not self.ce_weight + self.kl_weight:
+            raise ValueError("ce_weight and kl_weight are both zero, which leaves nothing to minimise")
+        return self
+
+
+class Lora(Section):
+    rank: Size = 8
+    alpha: Positive = 16.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    targets: Texts = ["q_proj", "v_proj"]
+    frozen: Frozen = "exact"
+
+
+class Release(Section):
+    lowest_version: Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}$")] | None = None
+
+
+class Recipe(Section):
+    format: Literal[1]
+    name: Text | None = None
+    model: Model
+    tokenizer: Tokenizer = Field(default_factory=Tokenizer)
+    data: Data = Field(default_factory=Data)
+    train: Train = Field(default_factory=Train)
+    budget: Budget = Field(default_factory=Budget)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    schedule: Schedule = Field(default_factory=Schedule)
+    distill: Distill | None = None
+    lora: Lora | None = None
+    release: Release = Field(default_factory=Release)
+
+    @model_validator(mode="after")
+    def _choices_fit_together(self) -> Self:
+        if self.lora and not self.model.base:
+            raise ValueError("[lora] adapts a base, and random weights have nothing to adapt. Give --base MODEL")
+        if not (self.budget.steps or self.budget.tokens or self.budget.minutes):
+            raise ValueError("no budget. Give --steps, --tokens or --minutes, or set one under [budget]")
+        # Rates that suit random weights would wreck trained ones.
+        fresh, optimizer = not self.model.base, self.optimizer
+        optimizer.name = optimizer.name or ("muon" if fresh else "adamw")
+        optimizer.muon_lr = optimizer.muon_lr or (0.02 if fresh else 0.001)
+        optimizer.adamw_lr = optimizer.adamw_lr or (0.006 if fresh else 2e-4 if self.lora else 5e-5)
+        self.train.keep = self.train.keep or ("best" if self.lora else "last")
+        return self
