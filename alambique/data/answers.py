@@ -1,0 +1,123 @@
+"""Tokenise a prompt or a conversation, and mark the tokens to learn: the answers and the token that ends each."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer, normalizers
+
+from alambique.data.documents import Document, Turn
+from alambique.data.vocabulary import Vocabulary
+from alambique.errors import InputError
+
+# Unicode noncharacters, which are reserved for a program's inner use.
+OPEN, CLOSE, SHIELD = "\ufdd0", "\ufdd1", "\ufdd2"
+UNMARKED = dict.fromkeys(map(ord, OPEN + CLOSE + SHIELD))
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+TEMPLATE_DATE = datetime(2025, 1, 1)  # templates that print today's date would change the tokens on resuming
+
+Example = tuple[list[int], list[bool]]  # ids, and whether each is a target
+
+
+class AnswerEncoder:
+    """Answers are found by wrapping them in marks before rendering, so a template needs no generation markers."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        added = vocabulary.backend.get_added_tokens_decoder()
+        self.specials = {index: token.content for index, token in added.items() if token.special}
+
+    def encode(self, document: Document) -> Example:
+        if document.kind == "chat" or (document.kind == "instruction" and self.vocabulary.chat_template):
+            return self._chat(document.turns)
+        prompt, answer = document.parts
+        prompt += "\n\n" if document.kind == "instruction" else ""
+        asked, whole = self.vocabulary.encode(prompt), self.vocabulary.encode(prompt + answer)
+        # The prompt gets the ids it will have at inference, even where the answer's start would merge into it.
+        answered = whole[len(asked) :] if whole[: len(asked)] == asked else self.vocabulary.encode(answer)
+        asked = [*self.vocabulary.begin, *asked] or [self.vocabulary.end]
+        return [*asked, *answered, self.vocabulary.end], [False] * len(asked) + [True] * (len(answered) + 1)
+
+    def _chat(self, turns: Sequence[Turn]) -> Example:
+        marked = [
+            (role, f"{OPEN}{self._shield(text)}{CLOSE}" if role == "assistant" and text else self._shield(text))
+            for role, text in turns
+        ]
+        text, spans = "", []
+        for index, part in enumerate(self._render(marked).split(OPEN)):
+            answer, _, rest = part.partition(CLOSE) if index else ("", "", part)
+            spans += [(len(text), len(text) + len(answer))] if index else []
+            text += answer + rest
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        learn, position = [False] * len(ids), 0
+        for start, stop in spans:
+            while position < len(ids) and offsets[position][0] < stop:
+                learn[position] = offsets[position][1] > start
+                position += 1
+            closing = position
+            while (
+                closing < len(ids) and ids[closing] not in self.specials and not text[slice(*offsets[closing])].strip()
+            ):
+                closing += 1
+            if closing < len(ids) and ids[closing] in self.specials:
+                learn[position : closing + 1] = [True] * (closing + 1 - position)
+                position = closing + 1
+            elif stop == spans[-1][1]:  # the template ends a turn with plain text, so nothing would ever stop
+                return [*ids[:position], self.vocabulary.end], [*learn[:position], True]
+        return ids[:position], learn[:position]
+
+    def _shield(self, text: str) -> str:
+        """Break each special token's spelling with a mark that the tokenizer removes after looking for them."""
+        text = text.translate(UNMARKED)
+        for spelling in self.specials.values():
+            if spelling in text:
+                text = text.replace(spelling, spelling[0] + SHIELD + spelling[1:])
+        return text
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_str(self.vocabulary.backend.to_str())
+        steps = [tokenizer.normalizer] if tokenizer.normalizer is not None else []
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(SHIELD, ""), *steps])
+        return tokenizer
+
+    @cached_property
+    def _template(self) -> Template:
+        source = self.vocabulary.chat_template
+        if not source:
+            raise InputError(
+                "the data holds conversations, but the model's tokenizer has no chat template. "
+                "Choose a chat model as --base, or give the rows as prompt and completion."
+            )
+
+        def refuse(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        def to_json(value: Any, indent: int | None = None, **_: Any) -> str:
+            return json.dumps(value, ensure_ascii=False, indent=indent)
+
+        # The settings that transformers renders with; importing it here would bring torch along.
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = to_json
+        jinja.globals |= {"raise_exception": refuse, "strftime_now": TEMPLATE_DATE.strftime}
+        return jinja.from_string(
+            GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+        )
+
+    def _render(self, turns: Sequence[Turn]) -> str:
+        roles = ("bos_token", "eos_token", "pad_token", "unk_token")
+        tokens = {role: text for role in roles if (text := self.vocabulary.special_text(role))}
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=False, tools=None, **tokens)
+        except TemplateError as error:
+            start = turns[0][1].translate(UNMARKED)[:60]
+            raise InputError(f"the chat template refuses the conversation that starts {start!r}: {error}") from error

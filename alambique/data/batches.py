@@ -1,0 +1,157 @@
+"""The batch source: one global batch a step, fixed by the seed and the data alone.
+
+Rows are shuffled within windows of shards. The windows grow (1, 1, 2, 4, 8, 16, 16, …), so the first step waits for
+one shard only, and a thread tokenises the next window while this one is trained on.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from alambique.data.corpus import stable_order
+from alambique.data.shards import IGNORE, Shard, Shards
+from alambique.data.split import describe_dropped
+from alambique.errors import InputError
+
+MAX_WINDOW = 16
+
+Row = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of (inputs, labels), of any lengths. A row's content is its identity: no seed ever recuts it."""
+
+    rows: Sequence[Row]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, part: slice) -> "Batch":
+        return Batch(self.rows[part])
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(inputs) for inputs, _ in self.rows)
+
+    @property
+    def targets(self) -> int:
+        return sum(int((labels != IGNORE).sum()) for _, labels in self.rows)
+
+    def padded(self) -> tuple[np.ndarray, np.ndarray]:
+        """[rows, longest] each. Padding is on the right, where causal attention never looks, so it needs no mask.
+
+        An empty batch gives one row without a target, for a process that has to take part in a step all the same.
+        """
+        shape = max(len(self), 1), max((len(inputs) for inputs, _ in self.rows), default=1)
+        inputs, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        for index, (row, wanted) in enumerate(self.rows):
+            inputs[index, : len(row)], labels[index, : len(row)] = row, wanted
+        return inputs, labels
+
+
+@dataclass
+class Cursor:
+    epoch: int = 0
+    first_shard: int = 0
+    offset: int = 0
+    rows: int = 0
+    tokens: int = 0
+    credit: float = 0.0  # rows that the mixture owes this source
+
+
+class Stream:
+    """One source's rows, for ever."""
+
+    def __init__(self, shards: Shards, seed: int) -> None:
+        self.shards, self.seed, self.cursor = shards, seed, Cursor()
+        self._open: tuple[int, int] | None = None
+        self._window: list[Shard] = []
+        self._ends = self._order = np.empty(0, np.int64)
+        self._ahead: threading.Thread | None = None
+
+    def next_row(self) -> Row:
+        cursor = self.cursor
+        while self._open != (cursor.epoch, cursor.first_shard) or cursor.offset >= len(self._order):
+            if self._open == (cursor.epoch, cursor.first_shard):
+                self._leave_window()
+            self._open_window()
+        position = int(self._order[cursor.offset])
+        index = int(self._ends.searchsorted(position, "right"))
+        row = self._window[index].row(position - int(self._ends[index]) + len(self._window[index]))
+        cursor.offset, cursor.rows, cursor.tokens = cursor.offset + 1, cursor.rows + 1, cursor.tokens + len(row[0])
+        return row
+
+    def _leave_window(self) -> None:
+        cursor, ended = self.cursor, not self._window or self._window[-1].last
+        if ended and not cursor.rows:
+            cause = describe_dropped(self._window[-1].counts)
+            raise InputError(f"source {self.shards.corpus.name} has nothing to train on ({cause}).")
+        cursor.first_shard = 0 if ended else cursor.first_shard + len(self._window)
+        cursor.epoch, cursor.offset = cursor.epoch + ended, 0
+
+    def _open_window(self) -> None:
+        cursor = self.cursor
+        self._window = self._load(cursor.first_shard)
+        self._ends = np.cumsum([0, *map(len, self._window)])[1:]
+        self._open = cursor.epoch, cursor.first_shard
+        self._order = stable_order(sum(map(len, self._window)), self.seed, self.shards.corpus.name, *self._open)
+        if self._window and not self._window[-1].last:
+            self._ahead = threading.Thread(target=self._prepare, args=(cursor.first_shard + len(self._window),))
+            self._ahead.start()
+
+    def _load(self, first: int) -> list[Shard]:
+        window = []
+        for index in range(first, first + min(max(first, 1), MAX_WINDOW)):
+            if (shard := self.shards.get(index)) is None:
+                break
+            window.append(shard)
+            if shard.last:
+                break
+        return window
+
+    def _prepare(self, first: int) -> None:
+        with suppress(Exception):  # met again, and raised, at the step that needs the window
+            self._load(first)
+
+    def close(self) -> None:
+        self.shards.close()
+        if self._ahead:
+            self._ahead.join()
+
+
+class Mixture:
+    """Each row goes to the source that is furthest behind its share, so the shares hold to within a row."""
+
+    def __init__(
+        self, streams: Mapping[str, Stream], stages: Sequence[tuple[float, Mapping[str, float]]], rows: int
+    ) -> None:
+        self.streams, self._stages, self._rows = streams, stages, rows
+
+    def next_batch(self, progress: float) -> Batch:
+        weights = next(weights for start, weights in reversed(self._stages) if progress >= start)
+        total = sum(weights.values())
+        active = [(self.streams[name], weight / total) for name, weight in sorted(weights.items()) if weight]
+        rows = []
+        for _ in range(self._rows):
+            for stream, share in active:
+                stream.cursor.credit += share
+            owed = max((stream for stream, _ in active), key=lambda stream: stream.cursor.credit)
+            owed.cursor.credit -= 1
+            rows.append(owed.next_row())
+        return Batch(rows)
+
+    def position(self) -> dict[str, Any]:
+        return {name: asdict(stream.cursor) for name, stream in self.streams.items()}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        for name, cursor in position.items():
+            self.streams[name].cursor = Cursor(**cursor)
+
+    def close(self) -> None:
+        for stream in self.streams.values():
+            stream.close()

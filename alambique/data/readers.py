@@ -1,0 +1,233 @@
+"""Stream documents out of a file. Large files come in pieces that can be read in any order."""
+
+import json
+import shutil
+import tempfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from alambique.config.filters import Filter
+from alambique.data import decoding
+from alambique.data.decoding import row_error
+from alambique.data.documents import Document, fields_used, missing_field, plain_name, to_document
+from alambique.data.finding import DataFile
+from alambique.data.prose import LINE_CHARS, cut_documents
+from alambique.data.tables import table_rows
+from alambique.errors import RowError
+from alambique.files import first_few
+
+SPLIT_BYTES = 32 << 20
+PIECE_BYTES = 256 << 10
+MAX_PIECES = 4096
+MAX_JSON_CHARS = 256 << 20
+PACKED_EXPANSION = 2.7  # text per byte of gzip or Parquet, roughly
+
+Rows = Iterator[tuple[int, Any]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    field: str | None = None
+    where: Filter | None = None
+    min_chars: int = 0
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Of a JSONL file the lines that start within `span`, in bytes; of a Parquet file those row groups."""
+
+    file: DataFile
+    size: float  # estimated bytes of text
+    span: range | None = None
+
+
+@contextmanager
+def _named_failures(file: DataFile) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or f"damaged or cut short ({error})"
+        raise row_error(file, "", f"{cause}. Restore the file.") from error
+
+
+def pieces_of(file: DataFile) -> list[Piece]:
+    with _named_failures(file):
+        stored, zipped = file.path.stat().st_size, decoding.is_gzipped(file)
+        size = stored * (PACKED_EXPANSION if zipped or file.kind == "parquet" else 1)
+        if stored > SPLIT_BYTES and not zipped:
+            if file.kind == "parquet":
+                with _parquet(file) as table:
+                    groups = table.num_row_groups
+                return [Piece(file, size / groups, range(group, group + 1)) for group in range(groups)]
+            if file.kind == "jsonl" and decoding.encoding_of(file) in ("utf-8", "utf-8-sig", "cp1252"):
+                step = PIECE_BYTES
+                while stored > step * MAX_PIECES:
+                    step *= 2
+                return [Piece(file, step, range(start, start + step)) for start in range(0, stored, step)]
+        return [Piece(file, size)]
+
+
+def read_file(file: DataFile, reading: Reading, dropped: Counter[str]) -> Iterator[Document]:
+    for piece in pieces_of(file):
+        yield from read_piece(piece, reading, dropped)
+
+
+def read_piece(piece: Piece, reading: Reading, dropped: Counter[str]) -> Iterator[Document]:
+    """The piece's documents. What is left out is counted in `dropped`, by cause."""
+    with _named_failures(piece.file):
+        for number, row in _rows(piece, reading):
+            try:
+                document = to_document(row, reading.field)
+                wanted = reading.where is None or _passes(row, reading.where)
+            except (ValueError, RecursionError) as error:
+                raise _error_at(piece, number, str(error)) from error
+            if not wanted:
+                dropped["filtered"] += 1
+            elif not document.size:
+                dropped["empty"] += 1
+            elif document.kind == "text" and document.size < reading.min_chars:
+                dropped["short"] += 1
+            else:
+                yield document
+
+
+def _passes(row: Any, where: Filter) -> bool:
+    cells = {plain_name(name): cell for name, cell in row.items()} if isinstance(row, dict) else {}
+    if plain_name(where.column) not in cells:
+        raise ValueError(f'no "{where.column}" column to filter on (found: {first_few(list(cells)) or "only text"}).')
+    cell = cells[plain_name(where.column)]
+    try:
+        return where.keeps(cell)
+    except ValueError:
+        raise ValueError(f'"{where.column}" holds {cell!r:.40}, where the filter expects a number.') from None
+
+
+def _error_at(piece: Piece, number: int, problem: str) -> RowError:
+    """`number` counts from 1 within the piece; a negative one counts items of a JSON list or rows of Parquet."""
+    if number > 0 and piece.span and piece.span.start:
+        number += 1
+        with piece.file.path.open("rb") as stream:
+            while left := piece.span.start - 1 - stream.tell():
+                number += stream.read(min(left, 1 << 24)).count(b"\n")
+    return row_error(piece.file, f"line {number}" if number > 0 else f"row {-number}", problem)
+
+
+def _rows(piece: Piece, reading: Reading) -> Rows:
+    file, field = piece.file, reading.field
+    if file.kind in ("txt", "md"):
+        return ((1, text) for text in cut_documents(decoding.read_lines(file, LINE_CHARS)))
+    if file.kind in ("csv", "tsv"):
+        return table_rows(
+            file, lambda names: bool(fields_used(names, field)), lambda names: missing_field(names, field)
+        )
+    if file.kind == "parquet":
+        return _parquet_rows(piece, reading)
+    return _json_lines(piece, _lines_within(piece)) if piece.span else _json_rows(piece, field)
+
+
+def _lines_within(piece: Piece) -> Iterator[str]:
+    assert piece.span
+    encoding, limit = decoding.encoding_of(piece.file), 4 * decoding.MAX_ROW_CHARS + 1
+    with piece.file.path.open("rb") as stream:
+        position, number = max(piece.span.start - 1, 0), 0
+        if piece.span.start:
+            stream.seek(position)
+            position += len(stream.readline(len(piece.span) + 1))  # that line belongs to an earlier piece
+        while position < piece.span.stop and (raw := stream.readline(limit)):
+            position, number = position + len(raw), number + 1
+            line = raw.decode(encoding, "surrogateescape").lstrip("\ufeff")
+            if problem := decoding.line_problem(line, encoding):
+                raise _error_at(piece, number, problem)
+            yield line
+
+
+def _json_lines(piece: Piece, lines: Iterator[str]) -> Rows:
+    for number, line in enumerate(lines, 1):
+        if line and not line.isspace():
+            try:
+                yield number, json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                raise _error_at(piece, number, _json_problem(error)) from error
+
+
+def _json_problem(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "nested hundreds of levels deep, past the limit. Flatten the row."
+    cause = (
+        f"{error.msg.removesuffix(' at')}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
+    return f"not valid JSON ({cause}). Mend or remove it."
+
+
+def _json_rows(piece: Piece, field: str | None) -> Rows:
+    """People mix up .json and .jsonl, so the content decides."""
+    lines = decoding.read_lines(piece.file, MAX_JSON_CHARS + 1 if piece.file.kind == "json" else None)
+    head: list[str] = []
+    for line in lines:
+        head.append(line)
+        if line.strip():
+            break
+    first = "".join(head).strip()
+    if piece.file.kind == "jsonl" and not (first.startswith("[") or first == "{"):
+        yield from _json_lines(piece, chain(head, lines))
+        return
+    size = len(first)
+    for line in lines:
+        if (size := size + len(line)) > MAX_JSON_CHARS:
+            break
+        head.append(line)
+    if size > MAX_JSON_CHARS:
+        raise row_error(piece.file, "", "over 256 Mi characters, the limit for .json. Save it as .jsonl, a row a line.")
+    text, position, values = "".join(head).rstrip(), 0, []
+    try:
+        while position < len(text):
+            while text[position].isspace():
+                position += 1
+            value, position = json.JSONDecoder(strict=False).raw_decode(text, position)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise _error_at(piece, getattr(error, "lineno", 1), _json_problem(error)) from error
+    rows = values[0] if len(values) == 1 else values
+    if isinstance(rows, dict) and not fields_used(rows, field):  # {"data": [...]}
+        lists = [value for value in rows.values() if isinstance(value, list)]
+        rows = lists[0] if len(lists) == 1 else rows
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield -number, row
+
+
+@contextmanager
+def _parquet(file: DataFile) -> Iterator[Any]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    with ExitStack() as stack:
+        stream = stack.enter_context(decoding.open_bytes(file))
+        if decoding.is_gzipped(file):  # Parquet is read from its end
+            plain = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, plain)
+            stream = plain
+        try:
+            yield ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        except pyarrow.ArrowException as error:
+            raise row_error(file, "", f"not readable as Parquet ({error}). Restore the file.") from error
+
+
+def _parquet_rows(piece: Piece, reading: Reading) -> Rows:
+    with _parquet(piece.file) as table:
+        names = table.schema_arrow.names
+        used = fields_used(names, reading.field)
+        if not used:
+            raise row_error(piece.file, "", missing_field(names, reading.field))
+        wanted = {*used, plain_name(reading.where.column)} if reading.where else set(used)
+        columns = [name for name in names if plain_name(name) in wanted]
+        groups = piece.span or range(table.num_row_groups)
+        number = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
+        for batch in table.iter_batches(256, list(groups), columns, use_threads=False):
+            for row in batch.to_pylist():
+                number += 1
+                yield -number, row

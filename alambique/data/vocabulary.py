@@ -1,0 +1,117 @@
+"""Any model's tokenizer, read from its tokenizer.json as it stands.
+
+transformers 5 rebuilds the pipeline for some classes on loading (SmolLM2 loses its digit splitting), and then
+disagrees with the model's training and with llama.cpp. So the file is the truth, here and in what we save.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import Tokenizer
+
+from alambique.errors import InputError
+from alambique.files import fingerprint, read_json
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+BATCH_CHARS = 1 << 20
+
+
+class Vocabulary:
+    def __init__(self, files: dict[str, str], origin: str, fallback_end: int | None = None) -> None:
+        self.files = files
+        try:
+            self.backend = Tokenizer.from_str(files["tokenizer.json"])
+            self.config: dict[str, Any] = json.loads(files.get("special_tokens_map.json", "{}"))
+            stated = json.loads(files.get("tokenizer_config.json", "{}"))
+        except Exception as error:  # tokenizers raises the base class
+            raise InputError(f"{origin}: its tokenizer files are damaged ({error}). Restore them.") from error
+        self.config |= {key: value for key, value in stated.items() if value is not None}
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True  # a special token's spelling in the user's text stays text
+        end = self.special_id("eos_token")
+        if end is None:
+            end = fallback_end
+            if end is None or self.backend.id_to_token(end) is None:
+                raise InputError(f"{origin}: the tokenizer has no end token. Set eos_token in tokenizer_config.json.")
+            self.config["eos_token"] = self.backend.id_to_token(end)
+        self.end: int = end
+        framed = self.backend.encode("a")
+        self.begin: list[int] = framed.ids[: framed.special_tokens_mask.index(0)] if framed.ids else []
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / "tokenizer.json").is_file():
+            raise InputError(f"{folder}: no tokenizer.json. Save the model's tokenizer there with save_pretrained.")
+        files = {name: (folder / name).read_text("utf-8", "replace") for name in FILES if (folder / name).is_file()}
+        end = read_json(folder / "config.json").get("eos_token_id") if (folder / "config.json").is_file() else None
+        return cls(files, str(folder), end[0] if isinstance(end, list) else end)
+
+    def save(self, folder: Path) -> None:
+        config = {key: value for key, value in self.config.items() if key not in ("name_or_path", "auto_map")}
+        config = {key: value for key, value in config.items() if not key.endswith("_file")}  # local paths
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["model_input_names"] = ["input_ids", "attention_mask"]
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in (self.files | {"tokenizer_config.json": json.dumps(config, indent=2) + "\n"}).items():
+            (folder / name).write_bytes(text.encode())
+
+    def special_text(self, role: str) -> str | None:
+        token = self.config.get(role)
+        return token.get("content") if isinstance(token, dict) else token
+
+    def special_id(self, role: str) -> int | None:
+        text = self.special_text(role)
+        return self.backend.token_to_id(text) if text else None
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def _layout(self) -> dict[str, Any]:
+        return json.loads(self.backend.to_str())
+
+    @cached_property
+    def unknown(self) -> int | None:
+        model = self._layout["model"]
+        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, however their files are laid out."""
+        layout = self._layout
+        model = {key: layout["model"].get(key) for key in ("type", "vocab", "merges")}
+        added = [(token["id"], token["content"]) for token in layout["added_tokens"]]
+        return fingerprint([model, added, layout["normalizer"], layout["pre_tokenizer"]])
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.files.get("chat_template.jinja") or self.config.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    @property
+    def document_start(self) -> list[int]:
+        """What a document follows: the end token, then the begin token of a tokenizer that adds one."""
+        return [self.end] if self.begin == [self.end] else [self.end, *self.begin]
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """In parallel, a megabyte at a time: an encoding weighs a hundred times its text."""
+        start = size = 0
+        for stop, text in enumerate(texts, 1):
+            size += len(text)
+            if size >= BATCH_CHARS or stop == len(texts):
+                for encoding in self.backend.encode_batch_fast(texts[start:stop], add_special_tokens=False):
+                    yield encoding.ids
+                start, size = stop, 0
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=True)
