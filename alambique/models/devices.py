@@ -50,3 +50,8 @@ def keep_freed_memory() -> None:
     trim_threshold, mmap_threshold = -1, -3
     libc.mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
     libc.mallopt(trim_threshold, 1 << 30)
+
+
+def process_memory(device: torch.device) -> int:
+    """What this process already holds there."""
+    return 0 if device.type == "cuda" else psutil.Process().memory_info().rss

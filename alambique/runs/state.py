@@ -26,7 +26,6 @@ class State:
     pace: dict[str, Any] = field(default_factory=dict)  # the planner's
     unlogged: dict[str, Any] | None = None  # the last step's line, until its validation is over
     validated_tenths: int = 0
-    validated_at: float = 0.0
     baseline: Figures | None = None
     best: Figures | None = None
     latest: Figures | None = None

@@ -1,0 +1,35 @@
+"""Nats per document of a scoring set, for validation and for `eval` alike."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from alambique.data.batches import Batch
+from alambique.data.windows import ScoringSet
+from alambique.models.forward import output_layer, target_states
+from alambique.trainer.head import token_losses
+
+
+@torch.no_grad()
+def document_nats(
+    model: PreTrainedModel,
+    scored: ScoringSet,
+    device: torch.device,
+    batch_tokens: int,
+    share: slice = slice(None),
+    stop: Callable[[], bool] = lambda: False,
+) -> np.ndarray:
+    """Summed cross-entropy, [documents] in float64, over the `share` of the rows that this process takes."""
+    model.eval()
+    nats = np.zeros(len(scored.bytes))
+    waiting = sorted(range(len(scored.rows)), key=lambda index: len(scored.rows[index][0]))[share]
+    while waiting and not stop():
+        count = max(1, batch_tokens // len(scored.rows[waiting[-1]][0]))  # alike in length, so little is padding
+        taken, waiting = waiting[-count:], waiting[:-count]
+        batch = Batch([scored.rows[index] for index in taken])
+        losses = token_losses(output_layer(model), *target_states(model, batch, device)).cpu().double()
+        for index, row in zip(taken, losses.split([Batch([row]).targets for row in batch.rows]), strict=True):
+            nats[scored.owners[index]] += float(row.sum())
+    return nats

@@ -1,0 +1,169 @@
+"""From a MODEL argument to a local folder that is pinned: to a commit on the Hub, or to the hash of its files."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from alambique.config.locations import HUB_NAME, names_hub_model, public_name
+from alambique.data.vocabulary import FILES as TOKENIZER_FILES
+from alambique.data.vocabulary import Vocabulary
+from alambique.errors import InputError
+from alambique.files import cache_folder, content_hash, fingerprint, read_json, write_text
+from alambique.runs.folder import RunFolder
+
+LOCAL_PIN = "sha256-"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    folder: Path  # of a Hub model, holds no weights until `fetch`
+    hub_name: str | None = None
+    commit: str | None = None
+    run: RunFolder | None = None
+
+    @property
+    def spec(self) -> str:
+        """What resolves to this model again."""
+        return f"{self.hub_name}@{self.commit}" if self.hub_name else str(self.run.path if self.run else self.folder)
+
+    @property
+    def name(self) -> str:
+        return self.hub_name or public_name(self.spec)
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    @cached_property
+    def revision(self) -> str:
+        if self.commit:
+            return self.commit
+        names = {"config.json", ADAPTER_CONFIG, *TOKENIZER_FILES}
+        files = sorted(file for file in self.folder.iterdir() if file.name in names or file.suffix == ".safetensors")
+        return LOCAL_PIN + fingerprint([(file.name, content_hash(file)) for file in files])
+
+    @cached_property
+    def base(self) -> "ModelRef":
+        """The model whose weights this one stands on: itself, unless it is an adapter."""
+        return _base_of(self) if self.is_adapter else self
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.base.folder / "config.json").is_file():
+            gguf = " It holds only GGUF, which llama.cpp runs." if any(self.folder.glob("*.gguf")) else ""
+            raise InputError(f"{self.spec}: not a run, a transformers model or an adapter (no config.json).{gguf}")
+        return read_json(self.base.folder / "config.json")
+
+    @property
+    def context(self) -> int | None:
+        config = self.config.get("text_config", self.config)
+        return next((config[key] for key in ("max_position_embeddings", "n_positions") if config.get(key)), None)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.folder if (self.folder / "tokenizer.json").is_file() else self.base.folder)
+
+    def check_model(self) -> "ModelRef":
+        """Refuse, before anything heavy is imported, a folder that cannot be loaded."""
+        if "model_type" not in self.config:
+            raise InputError(f"{self.base.folder / 'config.json'} names no model_type. Restore the file.")
+        if self.config.get("quantization_config"):
+            raise InputError(f"{self.name} is stored quantised. Use the model that it was made from.")
+        if not self.hub_name and not any(self.folder.glob("*.safetensors")):
+            raise InputError(f"{self.spec}: no .safetensors weights, and pickles are never loaded. Convert them first.")
+        return self
+
+    def missing_bytes(self) -> int:
+        if not (self.hub_name and self.commit):
+            return 0
+        from alambique import hub
+
+        return hub.missing_bytes(self.hub_name, self.commit)
+
+    def fetch(self) -> Path:
+        """The folder, with its weights."""
+        if not (self.hub_name and self.commit):
+            return self.folder
+        from alambique import hub
+
+        return hub.fetch_model(self.hub_name, self.commit, weights=True)
+
+    def remember(self) -> None:
+        """Note where a local base lies, since a released adapter names it by hash and holds no path."""
+        if not self.hub_name:
+            write_text(cache_folder() / "bases" / self.revision, str(self.folder))
+
+
+def resolve(spec: str) -> ModelRef:
+    path = Path(os.path.abspath(os.path.expanduser(spec)))
+    if os.path.isdir(path):
+        return _local(path)
+    if os.path.exists(path):
+        raise InputError(f"{spec} is a file. MODEL is the folder of a run, a release or a model, or a Hub name.")
+    if not (names_hub_model(spec) and (named := HUB_NAME.fullmatch(spec))):
+        raise InputError(f"{spec}: no such folder. (A model on the Hub is written OWNER/NAME.)")
+    try:
+        return _on_hub(named["name"], named["revision"])
+    except InputError as error:
+        raise error if named["revision"] else InputError(f"{spec}: no such folder here, and {error}") from error
+
+
+def _on_hub(name: str, revision: str | None) -> ModelRef:
+    from alambique import hub
+
+    commit = hub.pin_model(name, revision)
+    return ModelRef(hub.fetch_model(name, commit, weights=False), name, commit)
+
+
+def _local(path: Path) -> ModelRef:
+    run = RunFolder(path.parent if path.name == "model" and not RunFolder(path).exists() else path)
+    if not run.exists():
+        return ModelRef(path)
+    status = run.summary()["status"]
+    if status == "diverged":
+        raise InputError(f"{run.path}: this run diverged, and has no model.")
+    if status != "finished":
+        raise InputError(f"{run.path}: this run has not finished. Run its train command again to complete it.")
+    return ModelRef(run.model, run=run)
+
+
+def _base_of(adapter: ModelRef) -> ModelRef:
+    config = read_json(adapter.folder / ADAPTER_CONFIG)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (isinstance(name, str) and name and isinstance(revision, str | None)):
+        raise InputError(f"{adapter.folder / ADAPTER_CONFIG} names no base. Set base_model_name_or_path.")
+    if revision and revision.startswith(LOCAL_PIN) and revision.removeprefix(LOCAL_PIN).isalnum():
+        base = _find_local_base(adapter, name, revision)
+    elif revision and HUB_NAME.fullmatch(name):
+        base = _on_hub(name, revision)
+    elif revision:
+        raise InputError(f"{adapter.name} was trained on a Hub model at {revision}, and {name} cannot stand in for it.")
+    else:
+        log.warning("%s pins no revision of its base, so %s is taken as it is today.", adapter.name, name)
+        base = resolve(name)
+    if base.is_adapter:
+        raise InputError(f"{adapter.name}: its base {name} is itself an adapter. Merge that one first.")
+    return base
+
+
+def _find_local_base(adapter: ModelRef, name: str, revision: str) -> ModelRef:
+    home = adapter.run.path if adapter.run else adapter.folder
+    places = [Path(name), home.parent / (public_name(name))]
+    with suppress(OSError):
+        places.append(Path((cache_folder() / "bases" / revision).read_text()))
+    found = [_local(place.absolute()) for place in places if place.is_dir() and place.absolute() != home]
+    for base in found:
+        if base.revision == revision:
+            return base
+    wanted = f"{adapter.name} was trained on the base {public_name(name)} ({revision[:19]}…)"
+    if found:
+        raise InputError(f"{wanted}, but {found[0].folder} holds other files. An adapter fits its own base only.")
+    raise InputError(f"{wanted}, which was not found. Put that folder at {places[1]}.")

@@ -1,0 +1,48 @@
+"""A checkpoint is one safetensors file, so one rename replaces all of it: weights, moments, best weights, state."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from alambique.errors import InputError
+from alambique.files import atomic_file
+from alambique.runs.state import State
+from alambique.trainer.optimizers import Optimizers
+
+Weights = dict[str, Tensor]
+
+
+def save_checkpoint(path: Path, state: State, optimizers: Optimizers, best: Weights) -> None:
+    parts: dict[str, Mapping[str, Tensor]] = {
+        "weights": optimizers.weights,
+        "optimizer": optimizers.tensors(),
+        "best": best,
+    }
+    tensors = {f"{part}/{name}": t.detach().contiguous() for part, named in parts.items() for name, t in named.items()}
+    with atomic_file(path) as scratch:
+        save_file(tensors, scratch, state.to_metadata())
+
+
+def load_checkpoint(path: Path, optimizers: Optimizers) -> tuple[State, Weights]:
+    """Restore the weights and their moments, and return the state and the best weights."""
+    state = State.read(path)
+    parts: dict[str, Weights] = {"weights": {}, "optimizer": {}, "best": {}}
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            part, _, name = key.partition("/")
+            parts[part][name] = file.get_tensor(key)
+    if {n: t.shape for n, t in parts["weights"].items()} != {n: t.shape for n, t in optimizers.weights.items()}:
+        raise InputError(f"{path} holds the weights of another model. Restore it, or choose another --out.")
+    set_weights(optimizers.weights, parts["weights"])
+    optimizers.load(parts["optimizer"])
+    return state, {name: tensor.clone() for name, tensor in parts["best"].items()}
+
+
+@torch.no_grad()
+def set_weights(weights: dict[str, torch.nn.Parameter], values: Weights) -> None:
+    for name, value in values.items():
+        weights[name].copy_(value)

@@ -1,0 +1,28 @@
+"""What the loop asks of an objective, and the plainest one."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from alambique.data.batches import Batch
+from alambique.models.forward import output_layer, target_states
+from alambique.trainer.head import head_loss
+
+
+class CrossEntropy(nn.Module):
+    """Owns the whole forward pass, head included, so that DDP and autocast wrap all of it.
+
+    `forward` returns a sum over the batch's targets for each of `terms`; the loop divides by the global `count`.
+    """
+
+    terms: tuple[str, ...] = ("loss",)
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.device = model, device
+
+    def count(self, batch: Batch) -> int:
+        return batch.targets
+
+    def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+        return head_loss(output_layer(self.model), *target_states(self.model, batch, self.device))

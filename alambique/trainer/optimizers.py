@@ -1,0 +1,76 @@
+"""Muon for the inner matrices and AdamW for the rest, stepped, scheduled and stored as one."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from alambique.config.schema import Optimizer
+from alambique.models.devices import Precision
+from alambique.muon import Muon
+
+
+class Optimizers:
+    def __init__(self, model: nn.Module, settings: Optimizer, precision: Precision, shared: bool) -> None:
+        assert settings.muon_lr and settings.adamw_lr
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.clip = settings.clip
+        inner = inner_matrices(model)
+        matrices = [weight for name, weight in self.weights.items() if name in inner]
+        others = [weight for name, weight in self.weights.items() if name not in inner]
+        self._all: list[torch.optim.Optimizer] = []
+        adamw_groups = [{"params": others, "weight_decay": 0.0}] if others else []
+        if settings.name == "muon":
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            group = dist.group.WORLD if shared else None
+            self._all.append(
+                Muon(matrices, settings.muon_lr, weight_decay=settings.weight_decay, dtype=dtype, process_group=group)
+            )
+        else:
+            adamw_groups.insert(0, {"params": matrices, "weight_decay": settings.weight_decay})
+        if adamw_groups:
+            fused = matrices[0].device.type in ("cuda", "cpu")
+            self._all.append(torch.optim.AdamW(adamw_groups, settings.adamw_lr, betas=(0.9, 0.95), fused=fused))
+        self._peaks = [(group, group["lr"]) for optimizer in self._all for group in optimizer.param_groups]
+
+    def clip_gradients(self) -> float:
+        """Returns the norm before clipping."""
+        return float(nn.utils.clip_grad_norm_(self.weights.values(), self.clip))
+
+    def step(self, factor: float) -> float:
+        """Returns the inner matrices' learning rate."""
+        for group, peak in self._peaks:
+            group["lr"] = peak * factor
+        for optimizer in self._all:
+            optimizer.step()
+        return self._peaks[0][0]["lr"]
+
+    def zero_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Keyed `moment/weight name`, which outlives any change in the order of groups."""
+        return {
+            f"{key}/{name}": value
+            for optimizer in self._all
+            for name, weight in self.weights.items()
+            for key, value in optimizer.state.get(weight, {}).items()
+        }
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        owners = {
+            weight: optimizer for optimizer in self._all for g in optimizer.param_groups for weight in g["params"]
+        }
+        for key, value in tensors.items():
+            moment, _, name = key.partition("/")
+            weight = self.weights[name]
+            on_host = moment == "step" and not owners[weight].defaults.get("fused")
+            owners[weight].state[weight][moment] = value.to("cpu" if on_host else weight.device, copy=True)
+
+
+def inner_matrices(model: nn.Module) -> set[str]:
+    """Names of the 2-D weights that are neither an embedding nor the output layer."""
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    outer += [model.get_output_embeddings()]  # type: ignore[operator]
+    excluded = {weight for module in outer if module is not None for weight in module.parameters()}
+    return {name for name, weight in model.named_parameters() if weight.ndim == 2 and weight not in excluded}
