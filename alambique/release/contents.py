@@ -1,0 +1,136 @@
+"""What a release will hold, decided and checked before anything is written or torch is imported."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from alambique.config.schema import Recipe
+from alambique.errors import AlambiqueError, InputError
+from alambique.models.resolve import ModelRef, resolve
+from alambique.release.gguf import check_exportable
+from alambique.release.licences import Licence, choose_licence
+from alambique.release.versions import check_version
+from alambique.runs.folder import Summary
+
+Format = Literal["adapter", "transformers", "gguf", "gguf-adapter"]
+Quant = Literal["q8_0", "f16"]
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,95}")
+MAX_ANCESTORS = 100
+
+
+@dataclass(frozen=True)
+class Wishes:
+    version: str
+    formats: Sequence[Format] = ()
+    quant: Quant = "q8_0"
+    name: str | None = None
+    repo: str | None = None
+    licence: Path | None = None
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Contents:
+    model: ModelRef
+    base: ModelRef | None  # what the weights derive from, if anything
+    name: str
+    version: str
+    repo: str | None
+    formats: Sequence[Format]
+    quant: Quant
+    licence: Licence
+    recipe: Recipe | None
+    summary: Summary
+    scores: list[dict[str, Any]]
+
+    @property
+    def gguf_name(self) -> str:
+        return f"{self.name}-{self.quant.upper()}.gguf"
+
+    @property
+    def gguf_adapter_name(self) -> str:
+        return f"{self.name}-LoRA.gguf"
+
+    @property
+    def adapter_only(self) -> bool:
+        return set(self.formats) <= {"adapter", "gguf-adapter"}
+
+
+def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
+    recipe, summary = (model.run.recipe(), model.run.summary()) if model.run else (None, {})
+    version = _check_labels(wishes, recipe)
+    formats = _formats(model.check_model(), wishes.formats)
+    if {"gguf", "gguf-adapter"} & set(formats):
+        check_exportable(model.base.folder)
+    base = _parent(model)
+    licence = choose_licence(_licensed_folder(model), wishes.licence)
+    if model.is_adapter and summary.get("beat_base") is False and not wishes.force:
+        raise AlambiqueError(
+            f"this adapter never beat its base (validation loss {summary['valid_loss']:.4f} against "
+            f"{summary['base_valid_loss']:.4f}). Train it better, or release it all the same with --force."
+        )
+    name = wishes.name or _plain_name((wishes.repo or model.name).rpartition("/")[2])
+    scores = model.run.scores() if model.run else []
+    return Contents(model, base, name, version, wishes.repo, formats, wishes.quant, licence, recipe, summary, scores)
+
+
+def check_recipe(recipe: Recipe, wishes: Wishes) -> dict[str, Any]:
+    """What can be known of a release before its model is trained, so that a workflow fails in its first minute."""
+    version = _check_labels(wishes, recipe)
+    base = resolve(recipe.model.base) if recipe.model.base else None
+    return {"version": version, "license": choose_licence(_licensed_folder(base) if base else None, wishes.licence).id}
+
+
+def _check_labels(wishes: Wishes, recipe: Recipe | None) -> str:
+    if wishes.name is not None and not NAME.fullmatch(wishes.name):
+        raise InputError(f"--name {wishes.name!r} goes into file names. Use up to 96 letters, digits, '.', '_' or '-'.")
+    if wishes.repo is not None:
+        from alambique.release.publish import check_repo_name
+
+        check_repo_name(wishes.repo)
+    return check_version(wishes.version, recipe.release.lowest_version if recipe else None)
+
+
+def _plain_name(name: str) -> str:
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", letters).strip("._-")[:96] or "model"
+
+
+def _formats(model: ModelRef, wanted: Sequence[Format]) -> list[Format]:
+    if not wanted:
+        return ["adapter"] if model.is_adapter else ["transformers", "gguf"]
+    if not model.is_adapter and (needs_one := {"adapter", "gguf-adapter"} & set(wanted)):
+        raise InputError(f"--format {min(needs_one)}: {model.name} is a whole model. Choose transformers or gguf.")
+    if {"adapter", "transformers"} <= set(wanted):
+        raise InputError(
+            "in one folder, transformers would apply the adapter to the merged model again. Release twice."
+        )
+    return list(dict.fromkeys(wanted))
+
+
+def _parent(model: ModelRef) -> ModelRef | None:
+    if model.is_adapter:
+        return model.base
+    if model.run is None:
+        return model if model.hub_name else None
+    spec = model.run.recipe().model.base
+    parent = resolve(spec) if spec else None
+    if parent and parent.revision != model.run.summary()["fingerprints"]["base"]:
+        raise InputError(
+            f"{spec} is no longer the base that this run started from, so its licence is unknown. Restore it."
+        )
+    return parent
+
+
+def _licensed_folder(model: ModelRef) -> Path | None:
+    """The nearest ancestor that someone has released; None if the line starts with a run from random weights."""
+    for _ in range(MAX_ANCESTORS):
+        if model.run is None and not model.is_adapter:
+            return model.folder
+        if (parent := _parent(model)) is None:
+            return None
+        model = parent
+    raise InputError(f"{model.name}: more than {MAX_ANCESTORS} models in a line, each the base of the next.")
