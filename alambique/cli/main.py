@@ -1,0 +1,108 @@
+"""The `alambique` program. Commands import what they need when they run, so --help and most errors need no torch."""
+
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from safetensors import SafetensorError
+from typer import Context, Option
+
+from alambique import __version__
+from alambique.cli import releasing, training, using
+from alambique.cli.shared import Invocation, Json, positive, show, table
+from alambique.errors import AlambiqueError
+from alambique.runs.team import is_main
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def top(context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    """Train, distil, adapt and release small language models on the hardware you already have."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"alambique {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+@app.command()
+def demo(
+    context: Context,
+    data: Annotated[str | None, Option(metavar="PATH", help="Your own text, instead of the Python manual.")] = None,
+    out: Annotated[Path, Option(help="The folder to write.")] = Path("alambique-demo"),
+    minutes: Annotated[float, Option(metavar="M", callback=positive, help="About how long to take.")] = 4,
+    as_json: Json = False,
+) -> None:
+    """Go from text to a teacher, a student, a GGUF and an adapter, without a network."""
+    from alambique.recipes.demo import demo as run_demo
+
+    def command(arguments: list[str]) -> dict[str, Any]:
+        invocation = Invocation(nested=True)
+        if code := app(arguments, prog_name="alambique", standalone_mode=False, obj=invocation):
+            raise typer.Exit(code)
+        return invocation.result
+
+    result = run_demo(data, out, minutes, command)
+    rows = [(model["model"], f"{model['parameters']:,}", f"{model['bpb']:.3f}") for model in result["models"]]
+    adapter = result["adapter"]
+    lines = [
+        "",
+        *table([("model", "parameters", "bits per byte on held-out text"), *rows]),
+        f"\nOn a Portuguese sample, the adapter took the teacher from {adapter['base_valid_bpb']:.3f} "
+        f"to {adapter['valid_bpb']:.3f} bits per byte.",
+        f"\nThe student writes:\n{result['sample']}",
+        f"\nIt runs in llama.cpp: llama-completion -m {shlex.quote(result['gguf'])} -p The -n 64 -no-cnv",
+        f"Next, a real teacher, in 20 minutes:\n  {result['next']}",
+    ]
+    show(context, result, as_json, lines)
+
+
+for group in (training, using, releasing):
+    app.add_typer(group.commands)
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_main():
+            # sys.stderr is looked up each time: the progress bar replaces it, to print above itself.
+            print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def run(arguments: Sequence[str], started: float | None = None) -> int:
+    """Run one command and return its exit code."""
+    logger, handler = logging.getLogger("alambique"), _ToStderr()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    invocation = Invocation(time.monotonic() if started is None else started)
+    try:
+        return app(list(arguments), prog_name="alambique", standalone_mode=False, obj=invocation) or 0
+    except AlambiqueError as error:
+        message, code = str(error), error.exit_code
+    except typer.Abort:
+        message, code = "interrupted.", 130
+    except typer.TyperException as error:
+        message, code = f"{error.format_message()} See --help.", 2
+    except (OSError, SafetensorError) as error:
+        place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+        cause = getattr(error, "strerror", None) or error
+        message, code = f"{place}{cause}. What was saved before is whole: mend that, and run the command again.", 1
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    print(f"error: {message}", file=sys.stderr)
+    return code
+
+
+def main() -> None:
+    # --minutes counts from the start of the process, which has done nothing but compute so far.
+    started = time.monotonic() - time.process_time()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:], started))

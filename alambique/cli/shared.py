@@ -1,0 +1,53 @@
+"""What the commands have in common: the clock, flags, and how a result is printed."""
+
+import json
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from alambique.runs.team import is_main
+
+
+@dataclass
+class Invocation:
+    """Each command's typer context holds one."""
+
+    started: float = field(default_factory=time.monotonic)
+    result: dict[str, Any] = field(default_factory=dict)
+    nested: bool = False  # run by the demo, whose own result is the one for stdout
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise typer.BadParameter(f"{value} is not a number above zero.")
+    return value
+
+
+def finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a number.")
+    return value
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, release or model folder, or OWNER/NAME[@revision].")
+]
+Out = Annotated[Path, typer.Option(help="The folder to write.")]
+
+
+def show(context: typer.Context, result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    invocation = context.ensure_object(Invocation)
+    invocation.result = result
+    if is_main():
+        typer.echo(json.dumps(result, ensure_ascii=False) if as_json else "\n".join(lines), err=invocation.nested)
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

@@ -1,0 +1,183 @@
+"""recipes, tokenizer, train and sweep."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Context, Option
+
+from alambique.cli.shared import Invocation, Json, Out, positive, show, table
+from alambique.errors import PAUSED_EXIT_CODE, AlambiqueError
+from alambique.files import human_size
+
+commands = typer.Typer()
+
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A built-in recipe's name, or a .toml file.")]
+Data = Annotated[
+    list[str] | None, Option(metavar="PATH", help="A file, folder, glob or hf://datasets/ path. Repeatable.")
+]
+Valid = Annotated[str | None, Option(metavar="PATH", help="Validation text. By default it is split off the data.")]
+Tokenizer = Annotated[str | None, Option(metavar="MODEL", help="Use this tokenizer instead of training one.")]
+Teacher = Annotated[str | None, Option(metavar="MODEL", help="Distil from this model.")]
+Base = Annotated[str | None, Option(metavar="MODEL", help="Start from this model's weights.")]
+Steps = Annotated[float | None, Option(metavar="N", help="Budget in optimizer steps.")]
+Tokens = Annotated[float | None, Option(metavar="N", help="Budget in tokens, such as 2e10.")]
+Minutes = Annotated[float | None, Option(metavar="M", help="Budget in wall-clock minutes, over all resumes.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds the weights and the order of the data.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any recipe key. Repeatable.")]
+
+FLAG_KEYS = {
+    "valid": "data.valid",
+    "tokenizer": "tokenizer.source",
+    "teacher": "distill.teacher",
+    "base": "model.base",
+    "steps": "budget.steps",
+    "tokens": "budget.tokens",
+    "minutes": "budget.minutes",
+    "seed": "train.seed",
+}
+
+
+def _request(context: Context) -> Any:
+    from alambique.config.overrides import from_flags
+    from alambique.recipes.opening import Request
+
+    given = context.params
+    flags = {key: given[flag] for flag, key in FLAG_KEYS.items()}
+    return Request(given["recipe"], from_flags(flags, given["data"] or (), given["settings"] or ()))
+
+
+@commands.command()
+def recipes(context: Context, name: Annotated[str | None, Argument()] = None, as_json: Json = False) -> None:
+    """List the built-in recipes, or print one as TOML to copy and edit."""
+    from alambique.recipes.builtin import builtin_file, descriptions
+
+    if name:
+        toml = builtin_file(name).read_text("utf-8")
+        show(context, {"name": name, "toml": toml}, as_json, [toml.rstrip()])
+    else:
+        listed = [{"name": name, "description": text} for name, text in descriptions().items()]
+        show(context, {"recipes": listed}, as_json, table(list(descriptions().items())))
+
+
+@commands.command()
+def tokenizer(
+    context: Context,
+    data: Annotated[list[str], Option(metavar="PATH", help="A file, folder or glob. Repeatable.")],
+    out: Out,
+    vocab_size: Annotated[int, Option(min=257, max=1 << 20)] = 4096,
+    as_json: Json = False,
+) -> None:
+    """Train a byte-level BPE tokenizer that llama.cpp can run."""
+    from alambique.recipes.vocabulary import make_tokenizer
+
+    result = make_tokenizer(data, vocab_size, out)
+    show(context, result, as_json, [f"Wrote a tokenizer of {result['vocab_size']:,} tokens to {out}."])
+
+
+@commands.command()
+def train(
+    context: Context,
+    recipe: RecipeName,
+    out: Annotated[Path | None, Option(metavar="RUN", help="The run's folder. The same command resumes it.")] = None,
+    data: Data = None,
+    valid: Valid = None,
+    tokenizer: Tokenizer = None,
+    teacher: Teacher = None,
+    base: Base = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    minutes: Minutes = None,
+    pause_after: Annotated[
+        float | None, Option(metavar="MINUTES", callback=positive, help="Save and exit 75 after this long.")
+    ] = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the recipe and the data, and print the plan.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe, or resume its run."""
+    from alambique.recipes import training
+
+    if dry_run:
+        plan = training.dry_run(_request(context), out)
+        shown = {key: value for key, value in plan.items() if value is not None}
+        show(context, plan, as_json, table([_plan_row(key, value) for key, value in shown.items()]))
+        return
+    if out is None:
+        raise typer.BadParameter("a run needs a folder.", param_hint="--out")
+    summary = training.train(_request(context), out, context.ensure_object(Invocation).started, pause_after)
+    if summary["status"] == "diverged":
+        if as_json:
+            show(context, summary, as_json, [])
+        raise AlambiqueError(summary["error"])
+    if summary["status"] == "paused":
+        show(context, summary, as_json, [f"Paused after step {summary['steps']}. The same command resumes the run."])
+        raise typer.Exit(PAUSED_EXIT_CODE)
+    show(context, summary, as_json, _outcome(summary, out))
+
+
+def _plan_row(key: str, value: Any) -> tuple[str, str]:
+    if key.endswith("_bytes"):
+        return key.removesuffix("_bytes"), f"about {human_size(value)}" if value else "none"
+    return key, ("yes" if value else "no") if isinstance(value, bool) else value if isinstance(
+        value, str
+    ) else f"{value:,}"
+
+
+def _outcome(summary: dict[str, Any], out: Path) -> list[str]:
+    before = f" (the base had {summary['base_valid_loss']:.4f})" if "base_valid_loss" in summary else ""
+    lines = [
+        f"Finished {summary['steps']:,} steps and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
+        f"Validation loss {summary['valid_loss']:.4f}{before}, {summary['valid_bpb']:.4f} bits per byte.",
+    ]
+    if len(summary["sources"]) > 1:
+        rows = [
+            (
+                name,
+                f"{source['share']:.1%}" if "share" in source else "",
+                f"{source['valid_bpb']:.4f}" if "valid_bpb" in source else "",
+            )
+            for name, source in summary["sources"].items()
+        ]
+        lines += table([("source", "share of tokens", "valid_bpb"), *rows])
+    if cache := summary.get("teacher_cache"):
+        lines.append(
+            f"Filling the teacher cache took {cache['fill_seconds']:,.0f} s, for {cache['filled_tokens']:,} tokens."
+        )
+    return [*lines, f"The model is in {out / 'model'}. Try: alambique generate {shlex.quote(str(out))} 'Era uma vez'"]
+
+
+@commands.command()
+def sweep(
+    context: Context,
+    recipe: RecipeName,
+    over: Annotated[list[str], Option(metavar="KEY=A,B,C", help="One axis of the grid. Repeatable.")],
+    out: Annotated[Path, Option(help="A folder for the runs. The same command resumes them.")],
+    data: Data = None,
+    valid: Valid = None,
+    tokenizer: Tokenizer = None,
+    teacher: Teacher = None,
+    base: Base = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    minutes: Minutes = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe over a grid of settings, each with the whole budget, and rank the runs."""
+    from alambique.recipes.sweep import sweep as run_sweep
+
+    result = run_sweep(_request(context), over, out)
+    rows: list[list[object]] = [["rank", *result["runs"][0]["settings"], "valid_bpb", "steps", "seconds"]]
+    for rank, run in enumerate(result["runs"], 1):
+        done = run["status"] == "finished"
+        score = f"{run['valid_bpb']:.4f}" if done else run["status"]
+        rows.append([rank if done else "", *run["settings"].values(), score, run["steps"], round(run["seconds"] or 0)])
+    show(context, result, as_json, table(rows))
+    if result["status"] == "diverged":
+        raise AlambiqueError("every run of the sweep diverged. Try lower learning rates.")
+    if result["status"] == "paused":
+        raise typer.Exit(PAUSED_EXIT_CODE)

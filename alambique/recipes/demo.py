@@ -1,0 +1,106 @@
+"""The whole path in a few minutes, without a network, by the ordinary commands."""
+
+import json
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from alambique.config.locations import HUB_DATA
+from alambique.data.corpus import Corpus
+from alambique.data.documents import Document, without_recipe
+from alambique.data.finding import find_files
+from alambique.data.readers import Reading
+from alambique.data.split import split_off
+from alambique.errors import InputError
+from alambique.files import check_new_folder, locked, read_json, write_json, write_text
+from alambique.recipes.manual import python_manual
+
+VALID_TOKENS = 12_000
+SHARES = {"teacher": 0.42, "student": 0.25}  # of the minutes; the rest goes to tokenizer, adapter, releases, scores
+FEWEST_MINUTES = 0.2  # for one training: with less, start-up leaves it no steps
+SMALL_TEACHER = ("model.hidden=192", "model.heads=6", "model.head_dim=32", "model.ffn=576", "model.layers=4")
+SAMPLE_CORPUS = Path(__file__).with_name("template") / "corpus"
+
+Command = Callable[[list[str]], dict[str, Any]]  # runs `alambique ARGUMENTS` and returns its result
+
+log = logging.getLogger(__name__)
+
+
+def demo(data: str | None, out: Path, minutes: float, command: Command) -> dict[str, Any]:
+    """Running it again takes up where it stopped."""
+    if data:
+        find_files(data)
+    marker = out / "demo.json"
+    place = data if not data or data.startswith(HUB_DATA) else str(Path(data).absolute())
+    asked = {"format": 1, "data": place, "minutes": minutes}
+    if not marker.exists():
+        check_new_folder(out)
+    elif read_json(marker) != asked:
+        raise InputError(f"{out} holds a demo with other --data or --minutes. Choose another --out.")
+    valid = _held_out(data) if data else None  # reads the text, so that a bad file leaves no folder behind
+    write_json(marker, asked)
+    with locked(out / ".lock", f"{out} is in use by another demo. Choose another --out."):
+        if not data:
+            data = str(out / "python-manual.jsonl")
+            _write_documents(Path(data), [Document(text) for text in python_manual()])
+        return _steps(data, valid or _held_out(data), out, minutes, command)
+
+
+def _held_out(data: str) -> list[Document]:
+    with without_recipe():
+        return split_off([Corpus("corpus", find_files(data), Reading())], [], VALID_TOKENS).valid["corpus"]
+
+
+def _write_documents(path: Path, documents: list[Document]) -> None:
+    write_text(path, "".join(json.dumps(document.to_row(), ensure_ascii=False) + "\n" for document in documents))
+
+
+def _steps(data: str, valid: list[Document], out: Path, minutes: float, command: Command) -> dict[str, Any]:
+    def run(*arguments: object, unless: Path | None = None) -> dict[str, Any]:
+        words = [str(argument) for argument in arguments]
+        log.info("\n$ alambique %s", shlex.join(words))
+        return {} if unless and unless.exists() else command(words)
+
+    def settings(*pairs: str) -> list[str]:
+        return [word for pair in pairs for word in ("--set", pair)]
+
+    def budget(role: str) -> tuple[str, float]:
+        return "--minutes", round(max(FEWEST_MINUTES, SHARES[role] * minutes), 2)
+
+    tokenizer, teacher, student, adapter = (out / name for name in ("tokenizer", "teacher", "student", "adapter"))
+    held_out, released, released_adapter = out / "valid.jsonl", out / "release", out / "adapter-release"
+    # `train` splits these same documents off by itself; the copy is for `eval`.
+    _write_documents(held_out, valid)
+    text = "--data", data, *settings(f"data.valid_tokens={VALID_TOKENS}", "data.min_chars=0", "train.keep=best")
+
+    run("tokenizer", "--data", data, "--vocab-size", 4096, "--out", tokenizer, unless=tokenizer)
+    shape = settings(*SMALL_TEACHER, "train.batch=4")
+    run("train", "laptop-teacher", *text, *shape, "--tokenizer", tokenizer, *budget("teacher"), "--out", teacher)
+    run("train", "mangaba-nano-1m-distill", *text, "--teacher", teacher, *budget("student"), "--out", student)
+    scores = {
+        model.name: run("eval", model, "--text", held_out, "--save")["results"][0] for model in (teacher, student)
+    }
+    run("release", student, "--version", "0.1.0", "--out", released, unless=released)
+    run("verify", released)
+
+    tuning = "--data", SAMPLE_CORPUS, "--steps", 100, *settings("optimizer.adamw_lr=0.002")
+    tuned = run("train", "smollm2-135m-lora", "--base", teacher, *tuning, "--out", adapter)
+    force = [] if tuned["beat_base"] else ["--force"]
+    run("release", adapter, "--version", "0.1.0", *force, "--out", released_adapter, unless=released_adapter)
+
+    prompt = " ".join(valid[0].parts[0].split()[:4])[:60].lstrip("-")
+    sample = run("generate", student, prompt, "--max-tokens", 60, "--seed", 0)
+    models = [
+        {"model": name, "parameters": read_json(out / name / "summary.json")["parameters"], "bpb": score["bpb"]}
+        for name, score in scores.items()
+    ]
+    longer = ["train", "laptop-teacher", "--data", data, "--out", "runs/teacher"]
+    return {
+        "models": models,
+        "adapter": {"base_valid_bpb": tuned["base_valid_bpb"], "valid_bpb": tuned["valid_bpb"]},
+        "sample": prompt + sample["text"],
+        "gguf": str(next(released.glob("*.gguf"))),
+        "next": f"alambique {shlex.join(longer)}",
+    }

@@ -1,0 +1,159 @@
+"""Everything that a recipe points to, found, pinned and checked, without torch."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from alambique.config.filters import parse_filter
+from alambique.config.loading import to_table
+from alambique.config.locations import HUB_DATA, names_hub_model, rewrite
+from alambique.config.schema import Recipe
+from alambique.data.corpus import BLOCK_CHARS, Corpus
+from alambique.data.finding import DataFile, find_files, pin_data
+from alambique.data.readers import Reading
+from alambique.data.split import Split, check_heads, split_off
+from alambique.data.tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.vocabulary import Vocabulary
+from alambique.errors import InputError
+from alambique.files import cache_folder, fingerprint, locked, read_json, write_json
+from alambique.models.resolve import ModelRef, resolve
+from alambique.runs.identity import FileList
+
+GIVEN_VALID = "valid"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe  # every Hub name in it has its commit
+    pins: dict[str, str]  # those names as the user gave them, to what they were pinned to
+    base: ModelRef | None
+    teacher: ModelRef | None
+    given_vocabulary: Vocabulary | None
+    training: list[Corpus]
+    validation: list[Corpus]
+
+    @property
+    def files(self) -> FileList:
+        found = {f"source {corpus.name}": corpus.hashes for corpus in self.training}
+        return found | {f"validation {corpus.name}": corpus.hashes for corpus in self.validation}
+
+    def fingerprints(self, vocabulary: Vocabulary | None) -> dict[str, str | None]:
+        return {
+            "data": fingerprint({group: [digest for _, digest in files] for group, files in self.files.items()}),
+            "tokenizer": vocabulary.fingerprint if vocabulary else None,
+            "base": self.base.revision if self.base else None,
+            "teacher": self.teacher.revision if self.teacher else None,
+        }
+
+    def stages(self) -> list[tuple[float, Mapping[str, float]]]:
+        first = {
+            source.name: max(corpus.size, 1) if source.weight is None else source.weight
+            for source, corpus in zip(self.recipe.data.sources, self.training, strict=True)
+        }
+        return [(0.0, first), *((stage.start, stage.weights) for stage in self.recipe.data.stages)]
+
+    def split(self) -> Split:
+        given = {corpus.name for corpus in self.validation}
+        covered = [corpus for corpus in self.training if self.recipe.data.valid or corpus.name in given]
+        for corpus in covered:
+            check_heads(corpus)
+        uncovered = [corpus for corpus in self.training if corpus not in covered]
+        return split_off(uncovered, self.validation, self.recipe.data.valid_tokens)
+
+    def vocabulary(self, split: Split) -> Vocabulary:
+        """The one given, or one trained on a bounded sample of the training text. Cached, for sweeps."""
+        if self.given_vocabulary:
+            return self.given_vocabulary
+        size, weights = self.recipe.tokenizer.vocab_size, self.stages()[0][1]
+        shares = [weights[corpus.name] / sum(weights.values()) for corpus in self.training]
+        key = fingerprint([1, size, shares, sorted(split.held_out), [corpus.fingerprint for corpus in self.training]])
+        cached = cache_folder() / "tokenizers" / f"{key[:32]}.json"
+        with locked(cached.with_suffix(".lock")):
+            if not cached.exists():
+                log.info("Training a tokenizer of %s tokens.", f"{size:,}")
+                texts = (
+                    text for pair in zip(self.training, shares, strict=True) for text in sample_texts(*pair, split)
+                )
+                write_json(cached, tokenizer_files(train_tokenizer(texts, size)))
+            return Vocabulary(read_json(cached), str(cached))
+
+
+def sample_texts(corpus: Corpus, share: float, split: Split) -> Iterator[str]:
+    room = BLOCK_CHARS * share
+    for document in next(corpus.blocks(split.held_out)).documents:
+        if room <= 0:
+            return
+        yield from document.parts
+        room -= document.size
+
+
+def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
+    """A name in `pinned_before` keeps that commit, wherever its branch has moved since."""
+    pins: dict[str, str] = {}
+
+    def pinning(on_hub: Callable[[str], bool], pin: Callable[[str], str]) -> Callable[[str], str]:
+        def pinned(spec: str) -> str:
+            if on_hub(spec) and spec not in pins:
+                pins[spec] = pinned_before.get(spec) or pin(spec)
+            return pins.get(spec, spec)
+
+        return pinned
+
+    data = pinning(lambda spec: spec.startswith(HUB_DATA), pin_data)
+    recipe = Recipe.model_validate(rewrite(to_table(recipe), data, pinning(names_hub_model, lambda s: resolve(s).spec)))
+    training, validation = _corpora(recipe)
+    base = resolve(recipe.model.base).check_model() if recipe.model.base else None
+    teacher = resolve(recipe.distill.teacher).check_model() if recipe.distill and recipe.distill.teacher else None
+    if base and base.is_adapter:
+        raise InputError(f"model.base: {base.name} is an adapter. Merge it with `release --format transformers` first.")
+    for model in (base, teacher):
+        if model and model.context and model.context < recipe.data.context:
+            raise InputError(
+                f"{model.name} reads {model.context} tokens at most. Use --set data.context={model.context}."
+            )
+    named = resolve(recipe.tokenizer.source) if recipe.tokenizer.source else None
+    return Inputs(recipe, pins, base, teacher, _one_vocabulary(base, teacher, named), training, validation)
+
+
+def check_complete(recipe: Recipe) -> None:
+    if not recipe.data.sources:
+        raise InputError("no training data. Give --data PATH, or add [[data.sources]] to the recipe.")
+    if recipe.distill and not recipe.distill.teacher:
+        raise InputError("this recipe distils, and has no teacher. Give --teacher MODEL.")
+
+
+def _one_vocabulary(base: ModelRef | None, teacher: ModelRef | None, named: ModelRef | None) -> Vocabulary | None:
+    given = [(role, model) for role, model in (("base", base), ("teacher", teacher), ("--tokenizer", named)) if model]
+    for role, model in given[1:]:
+        first_role, first = given[0]
+        if model.vocabulary.fingerprint != first.vocabulary.fingerprint:
+            mend = "Leave out --tokenizer" if model is named else "Choose a teacher of the base's family"
+            raise InputError(
+                f"the {role} {model.name} and the {first_role} {first.name} have different tokenizers, so the same id "
+                f"would mean different text. {mend}."
+            )
+    return given[0][1].vocabulary if given else None
+
+
+def _corpora(recipe: Recipe) -> tuple[list[Corpus], list[Corpus]]:
+    data = recipe.data
+    validation = [Corpus(s.name, find_files(s.valid), Reading(s.field or data.field)) for s in data.sources if s.valid]
+    if data.valid:
+        if any(corpus.name == GIVEN_VALID for corpus in validation):
+            raise InputError(f"data.valid is reported as {GIVEN_VALID}, and so is a source. Rename the source.")
+        validation.append(Corpus(GIVEN_VALID, find_files(data.valid), Reading(data.field)))
+    reserved = {file.path.resolve() for corpus in validation for file in corpus.files}
+    training = []
+    for source in data.sources:
+        found: dict[object, DataFile] = {}
+        for file in (file for spec in source.path for file in find_files(spec)):
+            if file.path.resolve() not in reserved:
+                found.setdefault(file.path.resolve(), file)
+        if not found:
+            raise InputError(f"source {source.name}: its files are all validation files. Give other text to --valid.")
+        where = parse_filter(source.where) if source.where else None
+        reading = Reading(source.field or data.field, where, data.min_chars)
+        training.append(Corpus(source.name, list(found.values()), reading))
+    return training, validation

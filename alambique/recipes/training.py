@@ -1,0 +1,88 @@
+"""`train` and `train --dry-run`. Whatever can be refused without torch is refused before it is imported."""
+
+import logging
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from alambique.errors import InputError
+from alambique.recipes import opening
+from alambique.recipes.inputs import Inputs, check_complete, gather
+from alambique.recipes.opening import Request
+from alambique.recipes.remarks import remark_on_outcome
+from alambique.runs.folder import ENDED, RunFolder, Summary
+from alambique.runs.signals import Pause, Signals
+from alambique.runs.team import is_main
+
+log = logging.getLogger(__name__)
+
+
+def train(request: Request, out: Path, started: float | None = None, pause_minutes: float | None = None) -> Summary:
+    """Start or resume the run in `out`, and return its summary, whose status is finished, paused or diverged.
+
+    The clock runs from `started`, a `time.monotonic()`; without one, from when data and model are ready.
+    """
+    run, signals = RunFolder(out), Signals()
+    with signals.installed(), run.owned() if is_main() else nullcontext():
+        try:
+            with signals.abandonable():
+                inputs = _inputs(request, run)
+                if run.started() and run.summary()["status"] in ENDED:
+                    log.info("This run has already ended.")
+                    return _ended(run.summary())
+                opened = opening.reopen(run, inputs) if run.started() else opening.begin(run, request, inputs)
+
+                from alambique.recipes.plan import make_plan, shortages
+                from alambique.recipes.wiring import Session
+
+                plan = make_plan(inputs, opened.vocabulary, opened.summary.get("choices", {}))
+                if lacking := shortages(plan, inputs, out):
+                    raise InputError(lacking[0])
+                counts = f"{plan.trainable_parameters:,}", f"{plan.parameters:,}", f"{plan.tokens_per_step:,}"
+                log.info(
+                    "Training %s of %s parameters, %s tokens a step, on %s in %s.", *counts, plan.device, plan.precision
+                )
+                if is_main():
+                    opening.store(opened)
+                session = Session(opened, plan, signals)
+        except Pause:
+            return (run.summary() if run.started() else {"steps": 0, "tokens": 0}) | {"status": "paused"}
+        pause_after = math.inf if pause_minutes is None else 60 * pause_minutes
+        return _ended(session.train(time.monotonic() if started is None else started, pause_after))
+
+
+def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
+    run = RunFolder(out) if out else None
+    if run:
+        run.check_usable()
+    recipe = request.recipe_for(run) if run else request.new_recipe()
+    if recipe.data.sources:
+        check_complete(recipe)
+    else:
+        log.warning("No --data was given, so this plan covers the model alone.")
+    inputs = opening.check_same_inputs(run, recipe) if run and run.started() else gather(recipe, {})
+    inputs.split()
+
+    from alambique.recipes.plan import make_plan, shortages
+
+    plan = make_plan(inputs, inputs.given_vocabulary, {})
+    lacking = shortages(plan, inputs, out or Path())
+    for shortage in lacking:
+        log.warning("On this machine, %s", shortage)
+    models = {"base": inputs.base and inputs.base.spec, "teacher": inputs.teacher and inputs.teacher.spec}
+    return asdict(plan) | models | {"minutes": recipe.budget.minutes, "fits": not lacking}
+
+
+def _inputs(request: Request, run: RunFolder) -> Inputs:
+    recipe = request.recipe_for(run)
+    check_complete(recipe)
+    return opening.check_same_inputs(run, recipe) if run.started() else gather(recipe, {})
+
+
+def _ended(summary: Summary) -> Summary:
+    if summary["status"] == "finished":
+        remark_on_outcome(summary)
+    return summary
