@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.commands import alambique
+from tests.corpora import TINY_RECIPE, documents, write_rows
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -43,3 +46,23 @@ def smollm2():
         return Path(snapshot_download(SMOLLM2, revision=SMOLLM2_COMMIT, allow_patterns=wanted))
     except OSError as error:
         unavailable(f"{SMOLLM2} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("corpus") / "contos.jsonl", documents(150))
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recipe") / "tiny.toml"
+    path.write_text(TINY_RECIPE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(private_cache, tmp_path_factory, corpus, tiny_recipe):
+    """A finished run of a tiny model that has learned the corpus's grammar. Tests must not change it."""
+    run = tmp_path_factory.mktemp("runs") / "mestre"
+    alambique("train", tiny_recipe, "--data", corpus, "--steps", 120, "--set", "data.context=64", "--out", run)
+    return run

@@ -23,6 +23,7 @@ context = 32
 valid_tokens = 300
 [train]
 batch = 4
+valid_steps = 20
 precision = "fp32"
 device = "cpu"
 [budget]
