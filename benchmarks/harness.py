@@ -1,0 +1,74 @@
+"""What the benchmarks share: running a contender in its own process, and reading what it left."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: dict[str, Any]  # the JSON object that it printed
+    seconds: float
+    peak_bytes: int
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    found.add_argument("--avx2", action="store_true", help="keep every contender to AVX2, as on most CI runners")
+    return found
+
+
+def prepare(arguments: argparse.Namespace, work: Path) -> None:
+    """Give the contenders an empty cache, and say what they run on."""
+    os.environ["ALAMBIQUE_CACHE"] = str(work / "cache")
+    if arguments.avx2:
+        os.environ.update(AVX2_ONLY)
+    print(f"{platform.machine()}, {os.cpu_count()} logical cores{', limited to AVX2' if arguments.avx2 else ''}")
+
+
+def python(*arguments: object) -> Finished:
+    started = time.monotonic()
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed:\n{output}")
+    result = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
+    return Finished(result, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def alambique(*arguments: object, settings: dict[str, object] | None = None) -> Finished:
+    pairs = [word for key, value in (settings or {}).items() for word in ("--set", f"{key}={value}")]
+    return python("-m", "alambique", *arguments, *pairs, "--json")
+
+
+def read_log(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+def tokens_per_second(run: Path) -> float:
+    """Of the median whole step, from one log line to the next. The first step, which warms up, has no predecessor."""
+    log = read_log(run)
+    return median((b["tokens"] - a["tokens"]) / (b["seconds"] - a["seconds"]) for a, b in pairwise(log))
+
+
+def bits_per_byte(model: Path, text: object) -> float:
+    return alambique("eval", model, "--text", text).result["results"][0]["bpb"]

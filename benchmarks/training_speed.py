@@ -1,0 +1,47 @@
+"""Tokens a second in whole steps, Muon included, against transformers' Trainer with AdamW on the same shape.
+
+The peer tries each batch in each precision that the hardware has; the headline ratio is at its best of them.
+"""
+
+import tempfile
+from pathlib import Path
+
+import harness
+
+PEER = Path(__file__).with_name("peer_trainer.py")
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--recipe", default="mangaba-nano-1m")
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 4, 8, 16], help="rows at once")
+    parser.add_argument("--rows", type=int, help="rows a step, reached by accumulation; by default one batch")
+    parser.add_argument("--steps", type=int, default=20)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        harness.prepare(given, work)
+        harness.alambique("tokenizer", "--data", given.data, "--out", work / "tokenizer")
+        shared = "--data", given.data, "--tokenizer", work / "tokenizer", "--steps", given.steps
+        ours, found = {}, []
+        for batch in given.batches:
+            rows = given.rows or batch
+            if rows not in ours:
+                settings = {"train.batch": rows, "train.valid_steps": 10**6, "data.valid_tokens": 500}
+                done = harness.alambique("train", given.recipe, *shared, "--out", work / str(rows), settings=settings)
+                ours[rows] = harness.tokens_per_second(work / str(rows))
+                print(
+                    f"{rows:3} rows a step  Alambique {done.result['choices']['precision']}: {ours[rows]:,.0f} tokens/s"
+                )
+            for precision in sorted({"fp32", done.result["choices"]["precision"]}):
+                options = "--batch", batch, "--accumulate", rows // batch, "--precision", precision
+                speed = harness.python(PEER, "--recipe", given.recipe, *shared, *options).result["tokens_per_second"]
+                print(f"{rows:3} rows a step  Trainer {precision}, {batch} at once: {speed:,.0f} tokens/s", flush=True)
+                found.append((speed, rows, precision))
+    speed, rows, precision = max(found)
+    print(f"ratio at the Trainer's best ({rows} rows a step, {precision}): {ours[rows] / speed:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
