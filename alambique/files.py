@@ -112,7 +112,7 @@ def check_format(found: object, known: int, path: Path | str) -> None:
     if isinstance(found, int) and found > known:
         raise InputError(f"{path}: format {found} comes from a newer Alambique, this one reads {known}. Upgrade it.")
     if found != known:
-        raise InputError(f"{path}: not written by Alambique (expected format {known}, found {found!r}).")
+        raise InputError(f"{path}: expected format = {known}, found {found!r}.")
 
 
 def check_new_folder(path: Path) -> None:

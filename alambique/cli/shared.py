@@ -45,7 +45,7 @@ def show(context: typer.Context, result: dict[str, Any], as_json: bool, lines: I
     invocation = context.ensure_object(Invocation)
     invocation.result = result
     if is_main():
-        typer.echo(json.dumps(result, ensure_ascii=False) if as_json else "\n".join(lines), err=invocation.nested)
+        typer.echo(json.dumps(result) if as_json else "\n".join(lines), err=invocation.nested)
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -77,10 +77,9 @@ def fields_used(names: Iterable[str], field: str | None) -> tuple[str, ...]:
     return (*used, *(name for name in ALPACA_INPUTS if name in present)) if used in ALPACA_FIELDS else used
 
 
-def missing_field(names: list[str], field: str | None) -> str:
+def missing_field(names: list[str], field: str | None, likely: str = "NAME") -> str:
     found = first_few([f"{name:.40}" for name in names], 12) or "nothing"
-    guess = f"{names[-1]:.40}" if names else "NAME"
-    return f'no "{field or "text"}" field (found: {found}). {FIELD_HINT}{guess}.'
+    return f'no "{field or "text"}" field (found: {found}). {FIELD_HINT}{likely:.40}.'
 
 
 @contextmanager
@@ -101,7 +100,8 @@ def to_document(row: Any, field: str | None) -> Document:
         raise ValueError(f'expected an object such as {{"text": "…"}}, found {row!r:.40}.')
     used = fields_used(row, field)
     if not used:
-        raise ValueError(missing_field(list(row), field))
+        lengths = {name: len(value) for name, value in row.items() if isinstance(value, str)}
+        raise ValueError(missing_field(list(row), field, max(lengths, key=lengths.__getitem__, default="NAME")))
     cells = {plain_name(name): value for name, value in row.items()}
     if len(cells) < len(row) and any(list(map(plain_name, row)).count(name) > 1 for name in used):
         raise ValueError(f'two fields are called "{used[0]}", apart from case or accents. Rename one.')
@@ -147,4 +147,5 @@ def clean(value: Any, name: str) -> str:
         raise ValueError(f'"{name}" holds half of a surrogate pair, as when an emoji is cut in two. Remove it.')
     if "\r" in value:
         value = value.replace("\r\n", "\n").replace("\r", "\n")
+    value = value.rstrip("\0")  # the padding of fixed-width exports
     return "" if value.isspace() else unicodedata.normalize("NFC", value)

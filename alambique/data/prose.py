@@ -36,7 +36,7 @@ def _parts(lines: Iterable[str]) -> Iterator[str]:
         if full:
             yield text
             text = ""
-        text += line
+        text += line.rstrip() + "\n" if line.endswith("\n") else line
         while len(text) > LINE_CHARS:
             cut = natural_break(text, TARGET_CHARS, 2 * TARGET_CHARS)
             yield text[:cut]

@@ -22,7 +22,7 @@ sys.exit(99 if "torch" in sys.modules else code)
         ("train mangaba-nano --data . --out run", "Did you mean mangaba-nano-1m"),
         ("train mangaba-nano-1m --out run", "Give --data"),
         ("train mangaba-nano-1m --data nada --out run", "nada: no such file"),
-        ("train mangaba-nano-1m --data a.csv --out run", "--set data.field=frase"),
+        ("train mangaba-nano-1m --data a.csv --out run", "(found: id, frase). Name the field with --set data.field="),
         ("train mangaba-nano-1m --data a.csv --out a.csv/run", "is a file"),
         ("train mangaba-nano-1m --data a.csv --out run --minutes -1", "budget.minutes"),
         ("train mangaba-nano-1m --data a.csv --out run --stpes 1", "--steps"),

@@ -135,7 +135,7 @@ def test_a_folder_is_read_recursively_and_names_what_it_skips(tmp_path, caplog):
 def test_a_long_text_is_cut_at_paragraph_ends_however_it_was_saved(tmp_path):
     paragraphs = documents(100)
     (tmp_path / "a.txt").write_text("\n\n".join(paragraphs))
-    (tmp_path / "b.txt").write_bytes(("\r\n" + "\r\n \r\n\r\n".join(paragraphs) + "\r\n").encode("utf-16"))
+    (tmp_path / "b.txt").write_bytes(("\r\n" + " \r\n \r\n\r\n".join(paragraphs) + "\r\n").encode("utf-16"))
     found = [document.text for document in read(tmp_path / "a.txt")]
     assert len(found) > 5 and "\n\n".join(found) == "\n\n".join(paragraphs)
     assert read(tmp_path / "a.txt") == read(tmp_path / "b.txt")
