@@ -52,6 +52,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path`, which must be absent or empty, once the block has filled it."""
+    path = path.resolve()
     with _scratch_folder(path) as scratch:
         yield scratch
         _settle(scratch)
@@ -120,10 +121,16 @@ def check_new_folder(path: Path) -> None:
     check_can_be_folder(path)
     if path.is_dir() and any(path.iterdir()):
         raise InputError(f"{path} is not empty, and nothing is ever overwritten. Choose another --out.")
+    if path.resolve() == Path.cwd().resolve():
+        raise InputError("--out cannot be the current folder, since it is put in place whole. Name a new one.")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
 
 
 def check_can_be_folder(path: Path) -> None:
-    nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+    nearest = nearest_existing(path)
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, where a folder is needed. Choose another --out.")
     if not os.access(nearest, os.W_OK):

@@ -20,7 +20,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id
 
 from alambique.errors import InputError
-from alambique.files import cache_folder, human_size, read_json, write_json, write_text
+from alambique.files import cache_folder, human_size, nearest_existing, read_json, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class _Repository:
         if not (missing := self.missing(commit, sizes)):
             return
         needed = sum(missing.values())
-        free = shutil.disk_usage(next(place for place in self.cache.absolute().parents if place.exists())).free
+        free = shutil.disk_usage(nearest_existing(self.cache)).free
         if needed > free:
             raise InputError(
                 f"{self.name} needs {human_size(needed)} of disk, and {self.cache.parent} has {human_size(free)} free. "

@@ -87,7 +87,10 @@ def run(arguments: Sequence[str], started: float | None = None) -> int:
     except typer.Abort:
         message, code = "interrupted.", 130
     except typer.TyperException as error:
-        message, code = f"{error.format_message()} See --help.", 2
+        message, code = error.format_message().rstrip("."), 2
+        message += (
+            ". Put a glob or a prompt in quotes, or repeat the flag." if "extra arg" in message else ". See --help."
+        )
     except (OSError, SafetensorError) as error:
         place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
         cause = getattr(error, "strerror", None) or error

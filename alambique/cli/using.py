@@ -20,7 +20,7 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, metavar="N")] = 100,
     temperature: Annotated[float, Option(min=0, callback=finite, metavar="T", help="0 is greedy.")] = 0.8,
     top_p: Annotated[float, Option(max=1, callback=positive, metavar="P")] = 0.95,
-    repetition_penalty: Annotated[float, Option(callback=positive, metavar="R")] = 1.0,
+    repetition_penalty: Annotated[float, Option(metavar="R")] = 1.0,
     seed: Annotated[int | None, Option(min=0, max=2**63 - 1, metavar="N")] = None,
     as_json: Json = False,
 ) -> None:
@@ -28,6 +28,8 @@ def generate(
     from alambique.data.decoding import is_unicode
     from alambique.models.resolve import resolve
 
+    if not 0.01 <= repetition_penalty <= 100:
+        raise InputError("--repetition-penalty must lie between 0.01 and 100; 1 turns it off.")
     if not is_unicode(prompt):
         raise InputError("PROMPT is not valid UTF-8. Set the terminal's encoding to UTF-8.")
     found = resolve(model).check_model()
@@ -50,7 +52,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model."""
-    from alambique.evals.text import read_text, score_texts
+    from alambique.evals.text import read_texts, score_texts
     from alambique.models.resolve import resolve
 
     if not text:
@@ -58,7 +60,7 @@ def evaluate(
     found, other = resolve(model).check_model(), resolve(against).check_model() if against else None
     if save and not found.run:
         raise InputError(f"--save adds results to a run, and {model} is not one. Leave it out.")
-    results = score_texts(found, [read_text(spec, limit) for spec in text], other)
+    results = score_texts(found, read_texts(text, limit, found), other)
     if save and found.run:
         found.run.add_scores(results)
     rows = [(r["data"], f"{r['n']:,}", f"{r['tokens']:,}", f"{r['bpb']:.4f}") for r in results]

@@ -31,8 +31,12 @@ def _keys(section: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 
 def unknown_key(key: str) -> str:
-    known, leaf = list(_keys(Recipe)), key.rpartition(".")[2]
-    nearest = [name for name in known if name.endswith(f".{leaf}")] or difflib.get_close_matches(key, known, 1, 0.5)
+    known, leaf = [name for name in _keys(Recipe) if ("." in name) == ("." in key)], key.rpartition(".")[2]
+    if leaf in ("lr", "learning_rate"):
+        return f"unknown key {key}. Did you mean optimizer.muon_lr or optimizer.adamw_lr?"
+    nearest = [name for name in _keys(Recipe) if name.endswith(f".{leaf}")] or difflib.get_close_matches(
+        key, known, 1, 0.5
+    )
     return f"unknown key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "docs/recipes.md lists the keys.")
 
 
@@ -73,8 +77,11 @@ def from_flags(flags: dict[str, Any], data: Sequence[str] = (), settings: Sequen
 
 def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     table = copy.deepcopy(table)
-    if "model.base" in overrides and isinstance(table.get("model"), dict):
-        table["model"] = {key: value for key, value in table["model"].items() if key not in SHAPE_KEYS}
+    if "model.base" in overrides and isinstance(table.get("model"), dict) and "base" not in table["model"]:
+        # A shape goes with its learning rates, which would wreck trained weights.
+        for section, keys in (("model", SHAPE_KEYS), ("optimizer", ("muon_lr", "adamw_lr"))):
+            if isinstance(table.get(section), dict):
+                table[section] = {key: value for key, value in table[section].items() if key not in keys}
     for key, value in overrides.items():
         *sections, leaf = key.split(".")
         place: Any = table

@@ -136,7 +136,7 @@ class Train(Section):
 class Budget(Section):
     steps: Count | None = None
     tokens: Count | None = None
-    minutes: Positive | None = None
+    minutes: Annotated[Positive, Field(le=10**7)] | None = None
 
 
 class Optimizer(Section):

@@ -114,9 +114,7 @@ def to_document(row: Any, field: str | None) -> Document:
     if not answer.strip():
         return Document()
     prompt = "\n\n".join(part for part in (prompt, *inputs) if part)
-    return Document(
-        "", (("user", prompt), ("assistant", answer)), "instruction" if used[0] == "instruction" else "pair"
-    )
+    return Document("", (("user", prompt), ("assistant", answer)), "pair" if used == PAIR_FIELDS[0] else "instruction")
 
 
 def _chat(messages: Any) -> Document:

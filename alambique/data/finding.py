@@ -8,7 +8,7 @@ from pathlib import Path
 
 from alambique.config.locations import HUB_DATA
 from alambique.errors import InputError
-from alambique.files import first_few
+from alambique.files import first_few, nearest_existing
 
 KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet")
 ALIASES = {"ndjson": "jsonl", "markdown": "md"}
@@ -58,10 +58,13 @@ def find_files(spec: str) -> list[DataFile]:
         return [shown]
     if path.exists() and not path.is_dir():
         raise InputError(f"{shown}: not a regular file. Data is read more than once, so save it to a file first.")
-    matches = [path] if path.is_dir() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    root = nearest_existing(path)  # what exists is taken as it is spelt, even a folder called `Tese [2024]`
+    names = [""] if root == path else glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    matches = [
+        root / name for name in names if not any(_is_output(root / up) for up in (Path(name), *Path(name).parents)[:-1])
+    ]
     if not matches:
         raise InputError(f"{shown}: no such file or folder.")
-    root = Path(os.path.commonpath([match if match.is_dir() else match.parent for match in matches]))
     found = sorted({file for match in matches for file in (_walk(match) if match.is_dir() else [match])})
     files = [DataFile(file, file.relative_to(root).as_posix()) for file in found]
     usable = [file for file in files if _is_data(file.path)]
@@ -78,13 +81,24 @@ def _is_data(path: Path) -> bool:
     return path.is_file() and name.endswith(SUFFIXES) and name.partition(".")[0] not in ABOUT_THE_DATA
 
 
+def _is_output(folder: Path) -> bool:
+    """A run, a demo, a model or a release, kept inside the corpus that it came from."""
+    if not folder.is_dir():
+        return False
+    ours = (folder / ".lock").exists() and any((folder / name).exists() for name in ("summary.json", "demo.json"))
+    return (
+        ours
+        or any((folder / name).exists() for name in ("tokenizer.json", "adapter_config.json"))
+        or ((folder / "CHECKSUMS").exists() and any(folder.glob("*.gguf")))
+    )
+
+
 def _walk(top: Path) -> list[Path]:
     found, visited = [], set()
     for folder, folders, names in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
-        is_run = "summary.json" in names and "inputs" in folders  # a run kept inside its own corpus
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        if real in visited or is_run:
+        if real in visited or (folder != str(top) and _is_output(Path(folder))):
             folders.clear()
             continue
         visited.add(real)

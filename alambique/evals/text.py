@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from alambique.data.documents import Document, without_recipe
 from alambique.data.finding import find_files
 from alambique.data.readers import Reading, read_file
 from alambique.data.windows import ScoringSet, scoring_set
-from alambique.errors import AlambiqueError, InputError
+from alambique.errors import AlambiqueError, InputError, RowError
 from alambique.evals.bootstrap import paired_difference
+from alambique.files import fingerprint
 from alambique.models.resolve import ModelRef
 
 MAX_WINDOW = 2048  # attention over a model's whole advertised context would take hours on a CPU
@@ -32,7 +34,20 @@ class Text:
     documents: list[Document]
 
 
-def read_text(spec: str, limit: int | None, field: str | None = None) -> Text:
+def read_texts(specs: Sequence[str], limit: int | None, model: ModelRef) -> list[Text]:
+    field = model.run.recipe().data.field if model.run else None
+    paths, texts = [Path(os.path.abspath(spec)) for spec in specs], []
+    for spec, path in zip(specs, paths, strict=True):
+        ambiguous = any(other != path and other.name == path.name for other in paths)
+        name = spec if spec.startswith(HUB_DATA) else f"{path.parent.name}/{path.name}" if ambiguous else path.name
+        try:
+            texts.append(Text(name, _read(spec, limit, field)))
+        except RowError:  # the field that the run trained on need not be this file's
+            texts.append(Text(name, _read(spec, limit, None)))
+    return texts
+
+
+def _read(spec: str, limit: int | None, field: str | None) -> list[Document]:
     """Every document counts here: none is dropped as short or as a duplicate."""
     files, documents, size = find_files(spec), [], 0
     with without_recipe():
@@ -42,7 +57,7 @@ def read_text(spec: str, limit: int | None, field: str | None = None) -> Text:
             documents.append(document)
     if not documents:
         raise InputError(f"{spec}: no text to score.")
-    return Text(spec if spec.startswith(HUB_DATA) else os.path.basename(os.path.abspath(spec)), documents)
+    return documents
 
 
 def score_texts(model: ModelRef, texts: Sequence[Text], against: ModelRef | None) -> list[dict[str, Any]]:
@@ -53,6 +68,7 @@ def score_texts(model: ModelRef, texts: Sequence[Text], against: ModelRef | None
         size, tokens = sum(scored.bytes), sum(scored.targets)
         result = {"task": "text", "data": text.name, "n": len(bits), "bpb": float(bits.sum()) / size}
         result |= {"loss": float(bits.sum()) * math.log(2) / tokens, "tokens": tokens, "bytes": size}
+        result["fingerprint"] = fingerprint([document.digest() for document in text.documents])
         if against:
             other_set, other = theirs[index]
             if other_set.bytes != scored.bytes:

@@ -50,7 +50,7 @@ def generate(model: ModelRef, prompt: str, sampling: Sampling) -> str:
         repetition_penalty=sampling.repetition_penalty,
         eos_token_id=sorted(ends),
         pad_token_id=vocabulary.end,
-        **(random if sampling.temperature > 0 else {}),
+        **(random if sampling.temperature > 1e-4 else {}),
     )
     torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
     inputs = torch.tensor([ids], device=device)

@@ -48,6 +48,7 @@ def build_objective(
     def load() -> LiveTeacher:
         return LiveTeacher(building.frozen_model(teacher, device, settings.frozen, precision), device)
 
+    teacher.base.fetch()  # a cached teacher is loaded mid-run, which is no time for a download
     identity = [teacher.revision, teacher.base.revision, settings.frozen, precision]
     cache = CachedTeacher(load, identity, settings.temperature, vocabulary.size, device) if settings.cache else None
     return Distillation(model, device, load() if cache is None else cache, settings, vocabulary.size), cache

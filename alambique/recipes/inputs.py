@@ -1,13 +1,16 @@
 """Everything that a recipe points to, found, pinned and checked, without torch."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from alambique.config.filters import parse_filter
 from alambique.config.loading import to_table
 from alambique.config.locations import HUB_DATA, names_hub_model, rewrite
 from alambique.config.schema import Recipe
+from alambique.data.answers import AnswerEncoder
 from alambique.data.corpus import BLOCK_CHARS, Corpus
 from alambique.data.finding import DataFile, find_files, pin_data
 from alambique.data.readers import Reading
@@ -20,6 +23,7 @@ from alambique.models.resolve import ModelRef, resolve
 from alambique.runs.identity import FileList
 
 GIVEN_VALID = "valid"
+CHECKED_EXAMPLES = 500
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +65,20 @@ class Inputs:
             check_heads(corpus)
         uncovered = [corpus for corpus in self.training if corpus not in covered]
         return split_off(uncovered, self.validation, self.recipe.data.valid_tokens)
+
+    def check_answers(self) -> None:
+        """For a dry run, which makes no shards: do the first examples fit the chat template and the context?"""
+        if self.given_vocabulary is None:
+            return
+        encoder, context = AnswerEncoder(self.given_vocabulary), self.recipe.data.context
+        for corpus in self.training:
+            head = islice(corpus.sample(Counter()), CHECKED_EXAMPLES)
+            usable = [not document.turns or any(encoder.encode(document)[1][1 : context + 1]) for document in head]
+            if not any(usable):
+                raise InputError(
+                    f"source {corpus.name}: none of its first {len(usable)} rows has an answer token within "
+                    f"{context} tokens. Raise data.context."
+                )
 
     def vocabulary(self, split: Split) -> Vocabulary:
         """The one given, or one trained on a bounded sample of the training text. Cached, for sweeps."""

@@ -12,7 +12,7 @@ from alambique.data.vocabulary import Vocabulary
 from alambique.distill.cache import SAMPLES
 from alambique.distill.store import bytes_per_token
 from alambique.errors import InputError
-from alambique.files import cache_folder, human_size
+from alambique.files import cache_folder, human_size, nearest_existing
 from alambique.models import building
 from alambique.models.devices import Precision, choose_device, choose_precision, free_memory, process_memory
 from alambique.models.forward import PLAIN_HEADS
@@ -137,16 +137,19 @@ def shortages(plan: Plan, inputs: Inputs, out: Path) -> list[str]:
             f"the run needs about {human_size(plan.memory_bytes)} of memory, and {human_size(free)} are free. "
             f"Close other programs, or choose {advice}{lora} or a smaller model."
         )
-    for place, needed, advice in (
-        (out, plan.disk_bytes, "choose an --out on a larger disk"),
-        (cache_folder(), plan.teacher_cache_bytes or 0, "set ALAMBIQUE_CACHE to a folder on a larger disk"),
-    ):
-        free = shutil.disk_usage(next(p for p in (place.absolute(), *place.absolute().parents) if p.exists())).free
-        if needed > free:
-            found.append(
-                f"{place} needs {human_size(needed)} of disk, and has {human_size(free)}. Free some, or {advice}."
-            )
+    if plan.disk_bytes > (free := _free_disk(out)):
+        found.append(
+            f"the run needs {human_size(plan.disk_bytes)} of disk, and {out} has {human_size(free)}. "
+            "Free some, or choose an --out on a larger disk."
+        )
+    # Only a warning: the size is a bound, which the clock or the rows already cached may leave far off.
+    if (plan.teacher_cache_bytes or 0) > (free := _free_disk(cache_folder())):
+        log.warning("The teacher cache may outgrow the %s that are free. ALAMBIQUE_CACHE moves it.", human_size(free))
     return found
+
+
+def _free_disk(place: Path) -> int:
+    return shutil.disk_usage(nearest_existing(place)).free
 
 
 def _check_covers(config: PreTrainedConfig, vocabulary: Vocabulary | None, role: str) -> None:

@@ -74,7 +74,12 @@ def remark_on_outcome(summary: Summary) -> None:
         )
     if summary.get("beat_base") is False:
         log.warning(
-            "Training never beat the base (validation loss %.4f against %.4f), so `release` will ask for --force.",
+            "Training never beat the base (validation loss %.4f against %.4f)%s.",
             summary["valid_loss"],
             summary["base_valid_loss"],
+            ", so `release` will ask for --force" if "[lora]" in summary["settings"] else "",
+        )
+    if summary["valid_bpb"] > 8:
+        log.warning(
+            "At %.1f bits per byte the model is worse than guessing. Lower its learning rates.", summary["valid_bpb"]
         )

@@ -31,6 +31,10 @@ def train(request: Request, out: Path, started: float | None = None, pause_minut
             with signals.abandonable():
                 inputs = _inputs(request, run)
                 if run.started() and run.summary()["status"] in ENDED:
+                    if run.summary()["status"] == "finished" and not run.model.exists():
+                        raise InputError(
+                            f"this run has finished, but {run.model} is gone. Restore it, or choose another --out."
+                        )
                     log.info("This run has already ended.")
                     return _ended(run.summary())
                 opened = opening.reopen(run, inputs) if run.started() else opening.begin(run, request, inputs)
@@ -65,6 +69,7 @@ def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
         log.warning("No --data was given, so this plan covers the model alone.")
     inputs = opening.check_same_inputs(run, recipe) if run and run.started() else gather(recipe, {})
     inputs.split()
+    inputs.check_answers()
 
     from alambique.recipes.plan import make_plan, shortages
 

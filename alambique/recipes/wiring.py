@@ -88,7 +88,7 @@ class Session:
         except InputError as error:
             self._write(status="stopped", bad_file=content_hash(Path(error.file)) if _names_a_file(error) else None)
             if trainer.state.step and isinstance(error, RowError):
-                log.info("Step %d is saved. Mend the file, and the same command resumes.", trainer.state.step)
+                log.info("Step %d is saved. Mend that file alone, and the same command resumes.", trainer.state.step)
             if isinstance(error, RowError):  # which every process meets at the same step
                 self._team.leave()
             raise

@@ -117,7 +117,7 @@ def _usage(contents: Contents) -> list[str]:
             + (
                 f"base, revision = {literal(base.name)}, {literal(base.revision)}\n"
                 if base.hub_name
-                else f"base = {literal('../' + base.name + ('/model' if base.run else ''))}  # the base's folder\n"
+                else f"base = {literal('../' + base.name + ('/model' if base.run else ''))}  # adjust this path\n"
             )
             + f"tokenizer = PreTrainedTokenizerFast.from_pretrained(base{pinned})\n"
             f'model = AutoModelForCausalLM.from_pretrained(base{pinned}, dtype="float32")\n'

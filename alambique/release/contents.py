@@ -1,5 +1,6 @@
 """What a release will hold, decided and checked before anything is written or torch is imported."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from alambique.config.locations import public_name
 from alambique.config.schema import Recipe
 from alambique.errors import AlambiqueError, InputError
 from alambique.models.resolve import ModelRef, resolve
@@ -19,6 +21,8 @@ Format = Literal["adapter", "transformers", "gguf", "gguf-adapter"]
 Quant = Literal["q8_0", "f16"]
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,95}")
 MAX_ANCESTORS = 100
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
         check_exportable(model.base.folder)
     base = _parent(model)
     licence = choose_licence(_licensed_folder(model), wishes.licence)
+    if recipe and wishes.licence is None:
+        _warn_of_borrowed_terms(recipe, licence)
     if model.is_adapter and summary.get("beat_base") is False and not wishes.force:
         raise AlambiqueError(
             f"this adapter never beat its base (validation loss {summary['valid_loss']:.4f} against "
@@ -94,6 +100,26 @@ def _check_labels(wishes: Wishes, recipe: Recipe | None) -> str:
     return check_version(wishes.version, recipe.release.lowest_version if recipe else None)
 
 
+def _warn_of_borrowed_terms(recipe: Recipe, licence: Licence) -> None:
+    """The weights are new, but the tokenizer is copied, and some licences bind what a model has taught."""
+    for spec in filter(None, (recipe.distill and recipe.distill.teacher, recipe.tokenizer.source)):
+        try:
+            lender = resolve(str(spec))
+            if not (lender.is_adapter or (lender.folder / "config.json").exists()):
+                continue  # a tokenizer alone, as `alambique tokenizer` writes
+            terms = choose_licence(_licensed_folder(lender), None).id
+        except InputError:
+            terms = "unknown here"
+        if terms != licence.id:
+            log.warning(
+                "This release is under %s, but it takes from %s, whose licence is %s. "
+                "Check that its terms allow that, or give --license.",
+                licence.id,
+                public_name(str(spec)),
+                terms,
+            )
+
+
 def _plain_name(name: str) -> str:
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9._-]+", "-", letters).strip("._-")[:96] or "model"
@@ -117,7 +143,10 @@ def _parent(model: ModelRef) -> ModelRef | None:
     if model.run is None:
         return model if model.hub_name else None
     spec = model.run.recipe().model.base
-    parent = resolve(spec) if spec else None
+    try:
+        parent = resolve(spec) if spec else None
+    except InputError as error:
+        raise InputError(f"the base of {model.name} is needed for its licence: {error}") from error
     if parent and parent.revision != model.run.summary()["fingerprints"]["base"]:
         raise InputError(
             f"{spec} is no longer the base that this run started from, so its licence is unknown. Restore it."

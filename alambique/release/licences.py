@@ -71,7 +71,9 @@ def choose_licence(base: Path | None, supplied: Path | None) -> Licence:
 
     if given is None:
         problem = f"declares the licence {declared!r} but ships no text" if declared else "states no licence"
-        raise InputError(f"The base model {problem}. Get its terms from its authors and pass them with --license FILE.")
+        raise InputError(
+            f"The base model {problem}. Pass its terms with --license FILE; for a model trained here, name its run."
+        )
     name = _recognise(given)
     if declared is not None and name not in (declared, OTHER):
         raise InputError(f"{supplied} is {name}, but the base model declares {declared!r}. Pass that licence's text.")

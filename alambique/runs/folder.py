@@ -103,7 +103,9 @@ class RunFolder:
     def add_scores(self, results: list[dict[str, Any]]) -> None:
         """A result replaces an earlier one for the same task and data."""
         with self.owned():
-            merged = {(result["task"], result["data"]): result for result in self.scores() + results}
+            merged = {
+                (result["task"], result["data"], result["fingerprint"]): result for result in self.scores() + results
+            }
             write_json(self.scores_file, {"format": FORMAT, "results": [merged[key] for key in sorted(merged)]})
 
     def check_usable(self) -> None:

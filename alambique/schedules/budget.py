@@ -6,11 +6,15 @@ that still leaves room to validate and save, and that moment moves with the meas
 
 import math
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median_low
 
 RECENT_STEPS = 12
 EXIT_SECONDS = 2.5  # writing the summary, and Python's own exit with torch loaded
 CLOSING_MARGIN = 1.3
+WARM_STEPS = 3  # the first steps load and compile, and say little of the pace
+COLD_CLOSING_SHARE = 0.1  # the most of a budget that they can reserve
+STALL_FACTOR = 3  # a validation or a save slower than this, against the one before, was stalled
+FIRST_STEP_SHARE = 0.001  # of a clock budget, before anything is measured
 
 
 @dataclass(frozen=True)
@@ -41,19 +45,22 @@ class Planner:
     @property
     def step_seconds(self) -> float:
         recent = self.pace.step_seconds
-        # Believe a slowdown at once, and a speed-up only when it lasts.
-        return max(median(recent), median(recent[-3:])) if recent else 0.0
+        # Believe a slowdown soon, and a speed-up only when it lasts.
+        return max(median_low(recent), median_low(recent[-3:])) if recent else 0.0
 
     @property
     def validation_seconds(self) -> float:
-        return self.pace.validation_steps * self.step_seconds
+        # From the longer view alone: multiplied by a stalled step, it would end the run before its cooldown.
+        return self.pace.validation_steps * median_low(self.pace.step_seconds or [0.0])
 
     def last_moment(self) -> float:
         """When the last step has to be over."""
         if self.budget.seconds is None:
             return math.inf
-        closing = self.validation_seconds + 2 * self.pace.save_seconds  # a checkpoint and the model
-        return self.budget.seconds - CLOSING_MARGIN * closing - EXIT_SECONDS
+        closing = CLOSING_MARGIN * (self.validation_seconds + 2 * self.pace.save_seconds)  # a checkpoint and the model
+        if len(self.pace.step_seconds) <= WARM_STEPS:
+            closing = min(closing, COLD_CLOSING_SHARE * self.budget.seconds)
+        return self.budget.seconds - closing - EXIT_SECONDS
 
     def progress(self, steps: int, tokens: int, now: float) -> float:
         shares = [self.pace.progress]
@@ -64,25 +71,30 @@ class Planner:
         if self.budget.seconds and self.pace.first_step_at is not None:
             span = self.last_moment() - self.pace.first_step_at
             shares.append((now - self.pace.first_step_at) / span if span > 0 else 1.0)
-        # Progress never goes back, so a passing stall must not use up the cooldown: only `finished` ends a run.
         return min(1.0, max(shares))
 
     def middle_of_step(self, steps: int, tokens: int, step_tokens: int, now: float) -> float:
         """Where the schedule is read for the next step: half-way, so that the first and last steps both move."""
         before = self.progress(steps, tokens, now)
         after = self.progress(steps + 1, tokens + step_tokens, now + self.step_seconds)
-        return (before + after) / 2
+        return (before + (after or FIRST_STEP_SHARE)) / 2
 
     def record_step(self, steps: int, tokens: int, started: float, now: float) -> None:
         if self.pace.first_step_at is None:
             self.pace.first_step_at = started
         self.pace.step_seconds = [*self.pace.step_seconds, now - started][-RECENT_STEPS:]
-        if steps > 3:  # the first steps are slow, and would overstate the time to reserve
+        if steps > WARM_STEPS:  # from here on progress never goes back, so neither does the cooldown
             self.pace.progress = self.progress(steps, tokens, now)
 
     def record_validation(self, seconds: float) -> None:
         if self.step_seconds:
-            self.pace.validation_steps = seconds / self.step_seconds
+            measured = seconds / median_low(self.pace.step_seconds)
+            self.pace.validation_steps = min(measured, STALL_FACTOR * self.pace.validation_steps or measured)
+
+    def record_save(self, seconds: float) -> None:
+        self.pace.save_seconds = min(
+            seconds, max(STALL_FACTOR * self.pace.save_seconds, 1) if self.pace.save_seconds else seconds
+        )
 
     def finished(self, steps: int, tokens: int, now: float) -> bool:
         return steps > 0 and self.steps_left(steps, tokens, now) == 0

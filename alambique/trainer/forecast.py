@@ -33,7 +33,7 @@ class Forecast:
 
     def after_step(self, step: int, tokens: int, now: float) -> None:
         planner = self._planner
-        if not self._told and (step >= 3 or planner.step_seconds > 2 or planner.finished(step, tokens, now)):
+        if not self._told and (step >= 3 or planner.finished(step, tokens, now)):
             self._tell(step + max(0, planner.last_moment() - now) / planner.step_seconds, planner.step_seconds)
             self._told = True
 

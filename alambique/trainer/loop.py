@@ -64,7 +64,7 @@ class Trainer:
         if run.checkpoint_file.exists():
             self.state, self._best = load_checkpoint(run.checkpoint_file, job.optimizers)
             job.source.seek(self.state.position)
-        self._worked_before = self.state.seconds
+        self._worked_before, self._saved_step = self.state.seconds, self.state.step
         self._planner = Planner(job.budget, Pace(**self.state.pace))
         self._forecast = Forecast(self._planner, job.settings.batch, alone=team.size == 1)
         self._now = self._saved_at = self._agreed_time()
@@ -186,7 +186,8 @@ class Trainer:
         self.job.on_checkpoint(state)
         self._now = self._saved_at = self._agreed_time()
         # The first checkpoint has no moments yet, and is a third of the others' size.
-        self._planner.pace.save_seconds = (self._now - started) * (1 if state.step else 3)
+        self._planner.record_save((self._now - started) * (1 if state.step else 3))
+        self._saved_step = state.step
 
     def _agreed_time(self) -> float:
         """Every decision by the clock uses this, so all processes make the same one."""
@@ -194,6 +195,7 @@ class Trainer:
 
     def _diverged(self, cause: str) -> Diverged:
         return Diverged(
-            f"the run diverged after step {self.state.step}: {cause}. Its last good checkpoint is kept. "
+            f"the run diverged after step {self.state.step}: {cause}. "
+            f"The checkpoint of step {self._saved_step} is kept. "
             "Start a new run with a lower optimizer.muon_lr or optimizer.adamw_lr."
         )

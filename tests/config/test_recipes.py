@@ -26,6 +26,8 @@ def test_a_built_in_recipe_survives_being_stored(name):
     ("setting", "message"),
     [
         ("optimizer.muon_rl=1", "Did you mean optimizer.muon_lr"),
+        ("train.lr=1", "Did you mean optimizer.muon_lr or"),
+        ("budget.minutes=1e308", "less than"),
         ("train.context=8", "Did you mean data.context"),
         ("train.batch=0", "train.batch should be greater"),
         ("train.batch=2.5", "train.batch should be a valid integer"),
@@ -57,6 +59,11 @@ def test_budget_flags_replace_the_budget_and_take_exponents():
 def test_text_keys_keep_their_spelling():
     assert recipe("data.version=1.10").data.version == "1.10"
     assert parse_setting("lora.targets=q_proj, k_proj")[1] == ["q_proj", "k_proj"]
+
+
+def test_a_base_does_not_get_the_rates_of_random_weights():
+    table = read_table(builtin_file("laptop-teacher"))
+    assert build_recipe(table, {"model.base": "owner/name"}, "r").optimizer.muon_lr == 0.001
 
 
 def test_a_base_replaces_the_shape_and_brings_gentler_defaults():

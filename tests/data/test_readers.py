@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 import unicodedata
 from collections import Counter
 
@@ -17,6 +18,7 @@ from alambique.data.finding import find_files
 from alambique.data.prose import LINE_CHARS, cut_documents
 from alambique.data.readers import Reading, read_file
 from alambique.errors import InputError
+from tests.commands import alambique
 from tests.corpora import documents, write_rows
 
 TEXTS = ['“É” disse João; "não", ação.\nOutra linha', "Coração, pão e maçã", "Três limões; um açude"]
@@ -110,8 +112,10 @@ def test_spellings_of_a_conversation_agree(tmp_path):
         {"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]},
         {"instruction": "a", "input": "b", "output": "c", "text": "ignored"},
         {"prompt": "a\n\nb", "completion": "c"},
+        {"Pergunta": "a\n\nb", "Resposta": "c"},
     ]
     found = read(write_rows(tmp_path / "a.jsonl", rows))
+    assert [document.kind for document in found] == ["chat", "chat", "instruction", "pair", "instruction"]
     assert {document.turns for document in found} == {(("user", "a\n\nb"), ("assistant", "c"))}
     assert read(write_rows(tmp_path / "b.jsonl", [document.to_row() for document in found])) == found
 
@@ -130,6 +134,15 @@ def test_a_folder_is_read_recursively_and_names_what_it_skips(tmp_path, caplog):
     assert [document.text for document in read(tmp_path)] == ["a.md", "b/c.txt"]
     assert "README.md, foto.png" in caplog.text
     assert [document.text for document in read(tmp_path / "*" / "*.txt")] == ["b/c.txt"]
+
+
+def test_our_own_outputs_inside_a_corpus_are_not_data(tmp_path, trained):
+    corpus = tmp_path / "Tese [2024]"
+    write_rows(corpus / "a.jsonl", ["a"])
+    shutil.copytree(trained, corpus / "runs" / "run")
+    alambique("release", trained, "--version", "1.0.0", "--out", corpus / "release")
+    for spec in (corpus, corpus / "*", corpus / "**" / "*.jsonl"):
+        assert [file.name for file in find_files(str(spec))] == ["a.jsonl"]
 
 
 def test_a_long_text_is_cut_at_paragraph_ends_however_it_was_saved(tmp_path):

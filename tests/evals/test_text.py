@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from alambique.evals.bootstrap import paired_difference
+from alambique.runs.folder import RunFolder
 from tests.commands import alambique, refused
 from tests.corpora import documents, write_rows
 
@@ -65,3 +66,13 @@ def test_saved_scores_reach_the_card(tmp_path, trained):
     alambique("release", run, "--version", "1.0.0", "--out", tmp_path / "release")
     assert (tmp_path / "release/README.md").read_text().count(f"{result['bpb']:.4f}") == 1
     assert "--save" in refused("eval", tmp_path / "release", "--text", text, "--save")
+
+
+def test_files_of_one_name_and_the_runs_own_field_are_scored_and_saved_apart(tmp_path, tiny_recipe):
+    data = write_rows(tmp_path / "x" / "a.jsonl", [{"capitulo": text} for text in documents(9)])
+    other = write_rows(tmp_path / "y" / "a.jsonl", TEXTS)
+    alambique("train", tiny_recipe, "--data", data, "--set", "data.field=capitulo", "--out", tmp_path / "run")
+    for limit in (9, 2):
+        alambique("eval", tmp_path / "run", "--text", data, "--text", other, "--limit", limit, "--save")
+    saved = sorted((score["data"], score["n"]) for score in RunFolder(tmp_path / "run").scores())
+    assert saved == [("x/a.jsonl", 2), ("x/a.jsonl", 9), ("y/a.jsonl", 2), ("y/a.jsonl", 5)]

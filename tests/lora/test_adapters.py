@@ -153,3 +153,11 @@ def test_text_that_becomes_unk_is_warned_of(tmp_path, trained, shouting):
     tokenizer["model"]["unk_token"] = "<unk>"
     (base / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "tokens are <unk>" in tune(base, shouting, tmp_path / "run").err
+
+
+def test_a_dry_run_refuses_examples_that_cannot_train(tmp_path, tiny_recipe, trained):
+    command = "train", tiny_recipe, "--base", trained, "--dry-run", "--data"
+    long = [{"prompt": text, "completion": "sim"} for text in documents(5, sentences=9)]
+    assert "Raise data.context" in refused(*command, write_rows(tmp_path / "a.jsonl", long))
+    chats = [{"messages": [{"role": "assistant", "content": text}]} for text in documents(5)]
+    assert "no chat template" in refused(*command, write_rows(tmp_path / "b.jsonl", chats))

@@ -76,3 +76,12 @@ def test_a_users_text_stays_text_in_the_card(name):
     tokens = MarkdownIt().enable("table").parse(f"| a |\n| - |\n| {card.text(name)} |")
     cell = [token for token in tokens if token.type == "inline"][-1]
     assert [(child.type, child.content) for child in cell.children] == [("text", " ".join(name.split()))]
+
+
+def test_a_teacher_under_other_terms_is_warned_of(tmp_path, tiny_recipe, corpus, trained):
+    (tmp_path / "terms.txt").write_text("Só para pesquisa.")
+    release(trained, tmp_path / "teacher", "--license", tmp_path / "terms.txt")
+    for index, (teacher, warned) in enumerate([(tmp_path / "teacher", True), (trained, False)]):
+        alambique("train", tiny_recipe, "--data", corpus, "--teacher", teacher, "--out", tmp_path / f"run{index}")
+        done = alambique("release", tmp_path / f"run{index}", "--version", "1.0.0", "--out", tmp_path / f"r{index}")
+        assert ("whose licence is other" in done.err) is warned

@@ -56,6 +56,19 @@ def test_a_clock_budget_is_filled_and_kept_when_the_speed_changes(minutes, cost,
     assert 0.9 * seconds <= ended <= seconds and cooled_down(rates)
 
 
+@pytest.mark.parametrize(("when", "stall"), [(8, 25), (300, 40)])
+def test_a_cold_first_step_or_a_passing_stall_does_not_end_the_run(when, stall):
+    rates, ended = simulate(Budget(seconds=600), lambda now: stall if when <= now < when + 1.5 * stall else 0.5, 20)
+    assert 540 <= ended <= 600 and cooled_down(rates) and min(rates) > 0
+
+
+def test_a_stalled_validation_or_save_reserves_little():
+    planner = Planner(Budget(seconds=600), Pace(step_seconds=[0.5] * 12, validation_steps=5, save_seconds=0.1))
+    planner.record_validation(130)
+    planner.record_save(130)
+    assert planner.last_moment() > 580
+
+
 def test_time_carries_across_a_resume():
     rates, ended = simulate(Budget(seconds=120), lambda _: 0.2, pause_at=100)
     assert 108 <= ended <= 120 and cooled_down(rates)
