@@ -3,15 +3,19 @@
 In fp32 on a CPU, a 16-bit weight is widened a tile at a time, so the wide copy lives in cache and never in memory.
 """
 
+import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
 
-TILE_ELEMENTS = 5 << 19  # 10 MB in fp32: within the L3 cache, yet enough work to pay for a call
+TILE_ELEMENTS = 5 << 18  # 5 MB in fp32: within the L3 cache, yet enough work to pay for a call
+TRANSPOSED_TILE = (256, 2560)  # read down its columns: on AVX2, larger ones miss the cache and lose a third
 FEW_ROWS = 4  # up to here (generation) reading the weight is all the cost, and a tile should stay in L2
 FEW_ROWS_TILE_ELEMENTS = 1 << 18
+
+_scratch = threading.local()  # one buffer for every layer: a new one each time fragments the heap
 
 
 @cache
@@ -31,13 +35,17 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype:
         return fp32_product(x, weight)
     if weight.is_contiguous():
-        return torch.cat([fp32_product(x, tile) for tile in _tiles(weight, len(x))], dim=1)
-    total = x.new_zeros(len(x), len(weight))
-    start = 0
-    for tile in _tiles(weight.T, len(x)):
-        total += fp32_product(x[:, start : start + len(tile)], tile.T)
-        start += len(tile)
-    return total
+        elements = FEW_ROWS_TILE_ELEMENTS if len(x) <= FEW_ROWS else TILE_ELEMENTS
+        rows = max(64, elements // weight.shape[1] // 64 * 64)
+        return torch.cat([fp32_product(x, tile) for tile in _tiles(weight, rows)], dim=1)
+    # Transposing a tile would cost more than its product, so tiles keep the stored order and their products are summed.
+    rows, columns = TRANSPOSED_TILE
+    pieces = [piece.contiguous() for piece in x.split(rows, dim=1)]
+    totals = []
+    for band in weight.T.split(columns, dim=1):
+        products = (fp32_product(piece, tile.T) for piece, tile in zip(pieces, _tiles(band, rows), strict=True))
+        totals.append(reduce(Tensor.add_, products))
+    return torch.cat(totals, dim=1)
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -47,10 +55,10 @@ def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-def _tiles(weight: Tensor, n: int) -> Iterator[Tensor]:
+def _tiles(weight: Tensor, rows: int) -> Iterator[Tensor]:
     """Runs of rows in fp32. Each overwrites the one before."""
-    elements = FEW_ROWS_TILE_ELEMENTS if n <= FEW_ROWS else TILE_ELEMENTS
-    rows = min(len(weight), max(64, elements // weight.shape[1] // 64 * 64))
-    buffer = torch.empty(rows, weight.shape[1], dtype=torch.float32)
     for tile in weight.split(rows):
-        yield buffer[: len(tile)].copy_(tile)
+        if len(getattr(_scratch, "buffer", ())) < tile.numel():
+            with torch.inference_mode(False):  # it outlives this call
+                _scratch.buffer = torch.empty(tile.numel(), dtype=torch.float32)
+        yield _scratch.buffer[: tile.numel()].view(tile.shape).copy_(tile)

@@ -7,6 +7,7 @@ result depends on that token alone.
 """
 
 import math
+import mmap
 from functools import cache
 
 import torch
@@ -28,12 +29,13 @@ class Int8Matrix:
     """A weight [out, in], rounded and packed for one direction of the product. It takes a byte an element."""
 
     def __init__(self, weight: Tensor) -> None:
-        rounded = torch.empty(weight.shape, dtype=torch.int8)
+        # Kept off the heap, where each would leave a hole beside its packed copy: a gigabyte in a 2B model.
+        rounded = torch.frombuffer(mmap.mmap(-1, weight.numel()), dtype=torch.int8).view(weight.shape)
         self.scales = torch.empty(len(weight), dtype=torch.float32)
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
         for start in range(0, len(weight), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
-            turned = _rotate(weight[rows])
+            turned = _rotate(weight[rows].clone())  # a transposed slice is gathered first, then turned in cache
             scales = _row_scales(turned, WEIGHT_RANGE)
             rounded[rows] = turned.div_(scales).round_()
             self.scales[rows] = scales[:, 0]

@@ -15,10 +15,9 @@ class Projection(nn.Module):
     """x [..., in] to fp32 [..., out], with a gradient for x alone. The backward pass needs no activations."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     multiply_in: torch.dtype
-    # For int8, the packed weight of each direction, by `backward`. A model that never trains packs only one.
-    packed: dict[bool, Int8Matrix] | None
+    int8: "Int8Weights | None"
     compute_dtype = torch.float32  # peft gives adapters this dtype; else it rounds them to the weight's
 
     def matrix(self) -> Tensor:
@@ -26,6 +25,10 @@ class Projection(nn.Module):
         return self.weight
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.int8 is not None:
+            self.int8.pack(backward=False)
+            if x.requires_grad and torch.is_grad_enabled():
+                self.int8.pack(backward=True)
         y = _Product.apply(x.reshape(-1, x.shape[-1]), self)
         y = y.view(*x.shape[:-1], y.shape[-1])
         return y if self.bias is None else y + self.bias
@@ -35,12 +38,30 @@ class Projection(nn.Module):
         if len(x) == 0:
             return x.new_zeros(0, len(matrix), dtype=torch.float32)
         with torch.autocast(x.device.type, enabled=False):
-            if self.packed is None:
+            if self.int8 is None:
                 return exact.multiply(x, matrix, self.multiply_in)
-            if backward not in self.packed:
-                self.packed[backward] = Int8Matrix(matrix)
-                release_pages(self.weight)
-            return self.packed[backward].multiply(x)
+            return self.int8.packed[backward][self].multiply(x)
+
+
+class Int8Weights:
+    """The packed weights of a model's int8 layers: one copy for each direction, so only one unless it trains.
+
+    A direction is packed all at once. Packed layer by layer among a step's activations, the heap fragments.
+    """
+
+    def __init__(self, layers: list[Projection]) -> None:
+        self.layers = layers
+        self.packed: dict[bool, dict[Projection, Int8Matrix]] = {}
+
+    def pack(self, backward: bool) -> None:
+        if backward in self.packed:
+            return
+        packed = {}
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for layer in self.layers:
+                packed[layer] = Int8Matrix(layer.matrix().T if backward else layer.matrix())
+                release_pages(layer.weight)
+        self.packed[backward] = packed
 
 
 class FrozenLinear(Projection, nn.Linear):
@@ -55,8 +76,13 @@ class FrozenConv1D(Projection, Conv1D):
 
 
 class FrozenEmbedding(nn.Embedding):
+    tied: bool
+
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).float()
+        rows = super().forward(input).float()
+        if self.training and not self.tied:
+            release_pages(self.weight)  # else a long run maps in the whole table, a few rows a step
+        return rows
 
 
 class _Product(torch.autograd.Function):

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from alambique.errors import InputError
 from alambique.models.devices import Precision
 from alambique.models.frozen.exact import has_onednn
-from alambique.models.frozen.layers import FROZEN_TYPES, Projection
+from alambique.models.frozen.layers import FROZEN_TYPES, FrozenEmbedding, Int8Weights, Projection
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,16 @@ def load_frozen(
     model = _load_as_stored(folder).eval().requires_grad_(False)
     layers = _freezable_layers(model)
     _widen_the_rest(model, layers, folder)
-    head = model.get_output_embeddings()
     for layer in layers:
         layer.__class__ = FROZEN_TYPES[type(layer)]  # in place, so tied weights and hooks stay as they are
-        if isinstance(layer, Projection):
-            layer.multiply_in = torch.bfloat16 if precision == "bf16" else torch.float32
-            layer.packed = {} if mode == "int8" and layer is not head else None
+        if isinstance(layer, FrozenEmbedding):
+            layer.tied = any(other is not layer and other.weight is layer.weight for other in layers)
+    projections = [layer for layer in layers if isinstance(layer, Projection)]
+    head = model.get_output_embeddings()
+    int8 = Int8Weights([layer for layer in projections if layer is not head]) if mode == "int8" else None
+    for layer in projections:
+        layer.multiply_in = torch.bfloat16 if precision == "bf16" else torch.float32
+        layer.int8 = None if layer is head else int8
     return model.to(device)
 
 
