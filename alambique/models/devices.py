@@ -9,6 +9,7 @@ import torch
 
 from alambique.errors import InputError
 from alambique.muon.hardware import has_native_bf16
+from alambique.runs.team import local_rank
 
 Precision = Literal["fp32", "bf16"]
 
@@ -16,10 +17,10 @@ Precision = Literal["fp32", "bf16"]
 def choose_device(wanted: str = "auto") -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if wanted == "auto":
-        return torch.device(next(name for name, found in present.items() if found))
+        wanted = next(name for name, found in present.items() if found)
     if not present[wanted]:
         raise InputError(f"train.device: torch finds no {wanted} device here. Use --set train.device=auto.")
-    return torch.device(wanted)
+    return torch.device("cuda", local_rank() % torch.cuda.device_count()) if wanted == "cuda" else torch.device(wanted)
 
 
 def choose_precision(device: torch.device, wanted: Precision | Literal["auto"] = "auto") -> Precision:

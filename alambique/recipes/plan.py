@@ -23,6 +23,7 @@ from alambique.trainer.optimizers import inner_matrices
 WORKING_BYTES = 350e6  # logits chunks, Newton-Schulz stacks, the tokenizer's batch
 CPU_SLICE_TOKENS = 4096  # larger slices fall out of the caches, and are no faster
 GPU_SLICE_TOKENS = 1 << 17
+FROZEN_ACTIVATIONS = 0.6  # a frozen layer keeps no input for the backward pass
 LARGE_GAP = 30
 
 log = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ def make_plan(inputs: Inputs, vocabulary: Vocabulary | None, chosen: dict[str, A
 
     context, rows = recipe.data.context, -(-recipe.train.batch // processes())
     row_bytes = context * _activation_bytes(config.get_text_config(), precision)
+    row_bytes *= FROZEN_ACTIVATIONS if recipe.lora else 1
     free = free_memory(device) / (local_processes() if device.type == "cpu" else 1)
     most = (CPU_SLICE_TOKENS if device.type == "cpu" else GPU_SLICE_TOKENS) // context
     fitting = max(1, min(most, int((0.8 * free - fixed) / row_bytes)))

@@ -1,16 +1,25 @@
-"""This process's place among those that `torchrun` or `accelerate launch` started, known before torch is imported."""
+"""This process's place among those that a launcher started, known before torch is imported."""
 
 import os
 
 
+def _first(*names: str, default: int) -> int:
+    """torchrun's variable, or that of the MPI through which `accelerate launch` starts processes on CPUs."""
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default)
+
+
 def processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return _first("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", default=1)
 
 
 def is_main() -> bool:
     """Only the main process writes to the run folder and prints."""
-    return processes() == 1 or os.environ.get("RANK", "0") == "0"
+    return processes() == 1 or _first("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", default=0) == 0
 
 
 def local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return _first("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", default=1)
+
+
+def local_rank() -> int:
+    return _first("LOCAL_RANK", default=0)

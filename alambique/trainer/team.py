@@ -20,15 +20,13 @@ class Team:
     def __init__(self, device: torch.device, precision: Precision) -> None:
         # accelerate keeps one state per process, and a sweep or the demo trains several times.
         AcceleratorState._reset_state(reset_partial_state=True)
-        threads = torch.get_num_threads()
         # Without cpu=True, every process on a CPU believes that it is alone.
         self._accelerator = Accelerator(
             cpu=device.type == "cpu", mixed_precision="bf16" if precision == "bf16" else "no", device_placement=False
         )
-        torch.set_num_threads(threads if processes() == 1 else torch.get_num_threads())
         self.size: int = self._accelerator.num_processes
         self.rank: int = self._accelerator.process_index
-        self.device: torch.device = self._accelerator.device if device.type != "cpu" else device
+        self.device: torch.device = device
         if self.size != processes():
             raise AlambiqueError(f"{processes()} processes were launched, but accelerate joined {self.size}.")
         if self.size > 1:

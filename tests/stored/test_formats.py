@@ -17,6 +17,8 @@ def test_a_paused_run_of_format_1_ends_as_it_would_have(tmp_path, monkeypatch, w
     assert "Resuming after step 3" in done.err and (done.json["teacher_cache"]["filled_tokens"] == 0) is with_cache
     resumed, unbroken = read_log(stored / "paused" / "log.jsonl"), read_log(stored / "unbroken-log.jsonl")
     for key in ("tokens", "lr", "loss", "valid_loss"):
-        assert [line.get(key, 0) for line in resumed] == pytest.approx([line.get(key, 0) for line in unbroken], rel=1e-3)
+        assert [line.get(key, 0) for line in resumed] == pytest.approx(
+            [line.get(key, 0) for line in unbroken], rel=1e-3
+        )
     assert len(list((stored / ("cache" if with_cache else "empty") / "shards").iterdir())) == 1
     alambique("release", stored / "teacher", "--version", "1.0.0", "--out", tmp_path / "release")

@@ -20,9 +20,12 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def torchrun(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    command = [*launcher, "--master-port", free_port(), "-m", "alambique", *map(str, arguments)]
+TORCHRUN = "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
+ACCELERATE = "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port"
+
+
+def launch(launcher, *arguments):
+    command = [sys.executable, "-m", *launcher.split(), free_port(), "-m", "alambique", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=os.environ | LOOPBACK)
     assert done.returncode == 0, done.stderr
     return done
@@ -44,7 +47,7 @@ def test_two_processes_take_up_one_processs_run_with_the_same_losses(tmp_path, t
     command = "train", tiny_recipe, "--data", corpus, "--steps", 12, *sets("train.batch=5", "train.micro_batch=2")
     alambique(*command, "--out", tmp_path / "one")
     alambique(*command, "--out", tmp_path / "two", "--pause-after", 1e-6, expect=75)
-    assert torchrun(*command, "--out", tmp_path / "two").stdout.count("Finished") == 1
+    assert launch(ACCELERATE, *command, "--out", tmp_path / "two").stdout.count("Finished") == 1
     assert summary_of(tmp_path / "two")["choices"]["processes"] == 2
     assert_same_losses(tmp_path / "one", tmp_path / "two")
 
@@ -53,7 +56,7 @@ def test_an_adapter_distils_from_a_cache_with_fewer_rows_than_processes(tmp_path
     pairs = [{"prompt": text[:20], "completion": text[20:]} for text in documents(30, 3, sentences=1)]
     command = "train", tiny_recipe, "--data", write_rows(tmp_path / "a.jsonl", pairs), "--base", trained
     command += "--teacher", trained, *sets("train.batch=1", "lora.dropout=0", "distill.cache=true")
-    torchrun(*command, "--out", tmp_path / "two")
+    launch(TORCHRUN, *command, "--out", tmp_path / "two")
     alambique(*command, "--out", tmp_path / "one")
     assert_same_losses(tmp_path / "one", tmp_path / "two")
 
@@ -66,5 +69,5 @@ def test_a_signal_to_one_process_pauses_both_and_they_end_a_clock_budget_togethe
     processes[1].send_signal(signal.SIGTERM)
     errors = [process.communicate(timeout=60)[1] for process in processes]
     assert [process.returncode for process in processes] == [75, 75], errors
-    torchrun(*command)
+    launch(TORCHRUN, *command)
     assert [line["step"] for line in log_of(run)] == list(range(1, summary_of(run)["steps"] + 1))
