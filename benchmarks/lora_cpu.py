@@ -1,6 +1,6 @@
 """LoRA on a CPU at the shape of Tucano-2b4: transformers + peft in fp32 against Alambique's frozen layers.
 
-    python benchmarks/lora_cpu.py [--avx2]                           step time and peak memory; 12 GB of RAM and disk
+    python benchmarks/lora_cpu.py [--avx2]                           step time and peak memory; 16 GB of RAM, 8 of disk
     python benchmarks/lora_cpu.py --quality --data FILE --valid FILE  the share of the gain that int8 keeps, on SmolLM2
 
 The weights are random, which changes neither time nor memory. Each contender has a process of its own, and this one
@@ -12,12 +12,13 @@ import json
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+
+import harness
 
 TUCANO = {
     "hidden_size": 2560,
@@ -32,8 +33,7 @@ TUCANO = {
 TUCANO_PARAMETERS = 2_444_618_240
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 TOKENS = 128
-AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-AVX2 |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2"}
+SCORED_DOCUMENTS = 12
 
 
 def build_checkpoint(work: Path) -> None:
@@ -85,84 +85,69 @@ def train_with_peft(base: Path, steps: int) -> None:
     lora = LoraConfig(r=8, lora_alpha=16, lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), lora).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=2e-4)
+    clocks = []
     for _ in range(steps):
         ids = torch.randint(TUCANO["vocab_size"], (1, TOKENS))
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(time.perf_counter())
+        clocks.append(time.perf_counter())
+    print(json.dumps({"clocks": clocks}))
 
 
-def python(*arguments: object) -> tuple[str, float]:
-    """Run Python, and return its stdout and its peak resident memory in GB, mapped files included."""
-    command = [sys.executable, *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as errors:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as child:
-            assert child.stdout is not None
-            output = child.stdout.read()
-            _, status, usage = os.wait4(child.pid, 0)
-        if code := os.waitstatus_to_exitcode(status):
-            errors.seek(0)
-            sys.exit(f"{' '.join(command)} ended with {code}:\n{errors.read()[-3000:]}")
-    return output, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def alambique(*arguments: object) -> tuple[str, float]:
-    return python("-m", "alambique", *arguments)
-
-
-def step_seconds(clocks: list[tuple[int, float]]) -> float:
-    """The median over (step, clock) readings, without the first step (warm-up) and the last (validation)."""
-    readings = [(step, clock) for step, clock in clocks[:-1] if step > 0]
-    return statistics.median((end - start) / (last - first) for (first, start), (last, end) in pairwise(readings))
+def step_seconds(clocks: list[float]) -> float:
+    """The median, from the clock after each step. The first step, which warms up, has no reading before it."""
+    return statistics.median(end - start for start, end in pairwise(clocks))
 
 
 def compare_speed(work: Path, runs: Path, steps: int) -> None:
     base, corpus = work / "base", work / "corpus.jsonl"
     if not (base / "model.safetensors.index.json").exists():
-        python(__file__, "--child", "build", "--work", work)
-    precision = python(__file__, "--child", "precision")[0].strip()
+        harness.python(__file__, "--child", "build", "--work", work)
     print(f"{'':32}{'s/step':>8}{'peak GB':>9}{'speed':>8}{'memory':>8}")
+    peer = harness.python(__file__, "--child", "peft", "--work", work, "--steps", steps)
+    peer_seconds = step_seconds(peer.result["clocks"])
 
-    output, peft_peak = python(__file__, "--child", "peft", "--work", work, "--steps", steps)
-    peft_seconds = step_seconds(list(enumerate(map(float, output.split()), 1)))
+    def show(name: str, seconds: float, peak: int) -> None:
+        ratios = f"{peer_seconds / seconds:7.2f}×{peak / peer.peak_bytes:7.2f}×"
+        print(f"{name:32}{seconds:8.2f}{peak / 1e9:9.2f}{ratios}", flush=True)
 
-    def show(name: str, seconds: float, peak: float) -> None:
-        print(f"{name:32}{seconds:8.2f}{peak:9.2f}{peft_seconds / seconds:7.2f}×{peak / peft_peak:7.2f}×", flush=True)
+    def train(frozen: str, precision: str) -> str:
+        run = runs / f"{frozen}-{precision}"
+        settings = {"lora.frozen": frozen, "train.precision": precision, "data.valid_tokens": TOKENS}
+        options = "--base", base, "--data", corpus, "--steps", steps, "--out", run
+        done = harness.alambique("train", "tucano-2b4-lora", *options, settings=settings)
+        chosen = done.result["choices"]["precision"]
+        seconds = step_seconds([line["seconds"] for line in harness.read_log(run)])
+        show(f"alambique, exact, {chosen}" if frozen == "exact" else "alambique, int8", seconds, done.peak_bytes)
+        return chosen
 
-    show("transformers + peft, fp32", peft_seconds, peft_peak)
-    contenders = {f"exact, {precision}": ["lora.frozen=exact"]}
-    if precision == "bf16":
-        contenders["exact, fp32"] = ["lora.frozen=exact", "train.precision=fp32"]
-    contenders["int8"] = ["lora.frozen=int8"]
-    for number, (name, settings) in enumerate(contenders.items()):
-        run = runs / str(number)
-        flags = [word for setting in (*settings, f"data.valid_tokens={TOKENS}") for word in ("--set", setting)]
-        _, peak = alambique(
-            "train", "tucano-2b4-lora", "--base", base, "--data", corpus, "--steps", steps, *flags, "--out", run
-        )
-        lines = map(json.loads, (run / "log.jsonl").read_text().splitlines())
-        show(f"alambique, {name}", step_seconds([(line["step"], line["seconds"]) for line in lines]), peak)
-
+    show("transformers + peft, fp32", peer_seconds, peer.peak_bytes)
+    if train("exact", "auto") == "bf16":
+        train("exact", "fp32")
+    train("int8", "auto")
     for command, *arguments in (
         ["generate", "x", "--max-tokens", "4"],
         ["eval", "--text", str(corpus), "--limit", "1"],
         ["release", "--version", "0.1.0", "--format", "gguf", "--force", "--out", str(runs / "release")],
     ):
-        print(f"{'alambique ' + command:40}{alambique(command, runs / '0', *arguments)[1]:9.2f}", flush=True)
+        peak = harness.alambique(command, runs / "exact-auto", *arguments).peak_bytes
+        print(f"{'alambique ' + command:40}{peak / 1e9:9.2f}", flush=True)
 
 
 def compare_quality(data: Path, valid: Path, runs: Path, steps: int | None) -> None:
-    def bits_per_byte(model: object) -> float:
-        return json.loads(alambique("eval", model, "--text", valid, "--json")[0])["results"][0]["bpb"]
+    def loss(model: object) -> float:
+        return harness.alambique("eval", model, "--text", valid, "--limit", SCORED_DOCUMENTS).result["results"][0][
+            "loss"
+        ]
 
-    before = bits_per_byte(SMOLLM2)
-    print(f"base   {before:.4f} bits per byte", flush=True)
+    before = loss(SMOLLM2)
+    print(f"base   {before:.4f} nats a token", flush=True)
     gains = {}
     for mode in ("exact", "int8"):
-        flags = ["--set", f"lora.frozen={mode}", *(["--steps", steps] if steps else [])]
-        alambique("train", "smollm2-135m-lora", "--data", data, "--valid", valid, *flags, "--out", runs / mode)
-        gains[mode] = before - bits_per_byte(runs / mode)
+        options = "--data", data, "--out", runs / mode, *(["--steps", steps] if steps else [])
+        harness.alambique("train", "smollm2-135m-lora", *options, settings={"lora.frozen": mode})
+        gains[mode] = before - loss(runs / mode)
         print(f"{mode:7}{before - gains[mode]:.4f}, a gain of {gains[mode]:.4f}", flush=True)
     if gains["exact"] <= 0:
         sys.exit("The exact adapter gained nothing, so there is no share to report. Train for more --steps.")
@@ -170,34 +155,29 @@ def compare_quality(data: Path, valid: Path, runs: Path, steps: int | None) -> N
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.parser(__doc__)
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "alambique-lora-cpu")
     parser.add_argument("--steps", type=int, help="default: 6, or the recipe's with --quality")
-    parser.add_argument("--avx2", action="store_true", help="limit every contender to AVX2, as on most CI runners")
     parser.add_argument("--quality", action="store_true")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--valid", type=Path)
-    parser.add_argument("--child", choices=["build", "peft", "precision"], help=argparse.SUPPRESS)
+    parser.add_argument("--child", choices=["build", "peft"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.quality and not (args.data and args.valid):
         parser.error("--quality needs --data and --valid")
     if args.steps is not None and args.steps < 3:
-        parser.error("--steps must be at least 3: the first and the last are not timed")
+        parser.error("--steps must be at least 3: the first is not timed")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if args.avx2:
-        os.environ.update(AVX2)
 
     if args.child == "build":
         build_checkpoint(args.work)
+        print("{}")
     elif args.child == "peft":
         train_with_peft(args.work / "base", args.steps)
-    elif args.child == "precision":
-        from alambique.models.devices import choose_device, choose_precision
-
-        print(choose_precision(choose_device("cpu")))
     else:
         args.work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.work) as runs:
+            harness.prepare(args, Path(runs))
             if args.quality:
                 compare_quality(args.data, args.valid, Path(runs), args.steps)
             else:
