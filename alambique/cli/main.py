@@ -57,7 +57,8 @@ def demo(
         f"to {adapter['valid_bpb']:.3f} bits per byte.",
         f"\nThe student writes:\n{result['sample']}",
         f"\nIt runs in llama.cpp: llama-completion -m {shlex.quote(result['gguf'])} -p The -n 64 -no-cnv",
-        f"Next, a real teacher, in 20 minutes:\n  {result['next']}",
+        *([] if data else ["For a model of your own text, give the demo --data PATH."]),
+        f"\nTry next:\n  {result['next']}",
     ]
     show(context, result, as_json, lines)
 

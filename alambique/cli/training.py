@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 
 from alambique.cli.shared import Invocation, Json, Out, positive, show, table
 from alambique.errors import PAUSED_EXIT_CODE, AlambiqueError
-from alambique.files import human_size
+from alambique.files import counted, human_size
 
 commands = typer.Typer()
 
@@ -129,7 +129,7 @@ def _plan_row(key: str, value: Any) -> tuple[str, str]:
 def _outcome(summary: dict[str, Any], out: Path) -> list[str]:
     before = f" (the base had {summary['base_valid_loss']:.4f})" if "base_valid_loss" in summary else ""
     lines = [
-        f"Finished {summary['steps']:,} steps and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
+        f"Finished {counted(summary['steps'], 'step')} and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
         f"Validation loss {summary['valid_loss']:.4f}{before}, {summary['valid_bpb']:.4f} bits per byte.",
     ]
     if len(summary["sources"]) > 1:

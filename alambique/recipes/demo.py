@@ -18,7 +18,7 @@ from alambique.files import check_new_folder, locked, read_json, write_json, wri
 from alambique.recipes.manual import python_manual
 
 VALID_TOKENS = 12_000
-SHARES = {"teacher": 0.42, "student": 0.25}  # of the minutes; the rest goes to tokenizer, adapter, releases, scores
+SHARES = {"teacher": 0.55, "student": 0.32}  # of the minutes; the rest goes to tokenizer, adapter, releases, scores
 FEWEST_MINUTES = 0.2  # for one training: with less, start-up leaves it no steps
 SMALL_TEACHER = ("model.hidden=192", "model.heads=6", "model.head_dim=32", "model.ffn=576", "model.layers=4")
 SAMPLE_CORPUS = Path(__file__).with_name("template") / "corpus"
@@ -42,10 +42,14 @@ def demo(data: str | None, out: Path, minutes: float, command: Command) -> dict[
     valid = _held_out(data) if data else None  # reads the text, so that a bad file leaves no folder behind
     write_json(marker, asked)
     with locked(out / ".lock", f"{out} is in use by another demo. Choose another --out."):
+        text = data or str(out / "python-manual.jsonl")
         if not data:
-            data = str(out / "python-manual.jsonl")
-            _write_documents(Path(data), [Document(text) for text in python_manual()])
-        return _steps(data, valid or _held_out(data), out, minutes, command)
+            _write_documents(Path(text), [Document(page) for page in python_manual()])
+        result = _steps(text, valid or _held_out(text), out, minutes, command)
+    # The manual is too short for a longer run, which would only learn it by heart.
+    longer = ["train", "laptop-teacher", "--data", text, "--out", "runs/teacher"]
+    prompting = ["generate", str(out / "student"), "Return the"]
+    return result | {"next": f"alambique {shlex.join(longer if data else prompting)}"}
 
 
 def _held_out(data: str) -> list[Document]:
@@ -96,11 +100,9 @@ def _steps(data: str, valid: list[Document], out: Path, minutes: float, command:
         {"model": name, "parameters": read_json(out / name / "summary.json")["parameters"], "bpb": score["bpb"]}
         for name, score in scores.items()
     ]
-    longer = ["train", "laptop-teacher", "--data", data, "--out", "runs/teacher"]
     return {
         "models": models,
         "adapter": {"base_valid_bpb": tuned["base_valid_bpb"], "valid_bpb": tuned["valid_bpb"]},
         "sample": prompt + sample["text"],
         "gguf": str(next(released.glob("*.gguf"))),
-        "next": f"alambique {shlex.join(longer)}",
     }

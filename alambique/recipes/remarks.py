@@ -9,6 +9,7 @@ from alambique.data.batches import Mixture
 from alambique.data.split import describe_dropped
 from alambique.data.windows import ScoringSet
 from alambique.errors import InputError
+from alambique.files import counted
 from alambique.runs.folder import Summary
 
 MANY_EPOCHS = 4  # up to here repeated text is nearly as good as new (Muennighoff et al., arXiv 2305.16264)
@@ -29,7 +30,7 @@ def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet]) -> dict[str
             mend = "Raise data.context." if counts["no target"] else "Give more text than the validation set has."
             raise InputError(f"source {name} has nothing to train on ({dropped}). {mend}")
         total = counts["tokens"] * (1 if shard.last else max(1, stream.shards.corpus.size / max(counts["chars"], 1)))
-        size = f"{counts['documents']:,} documents, {counts['tokens']:,} tokens"
+        size = f"{counted(counts['documents'], 'document')}, {counts['tokens']:,} tokens"
         more = "" if shard.last else f" in its first shard, of about {total:.2g} in all"
         log.info("Source %s: %s%s%s.", name, size, more, f"; left out: {dropped}" if dropped else "")
         if counts["truncated"]:
@@ -43,7 +44,7 @@ def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet]) -> dict[str
         if not scored.rows:
             raise InputError(f"the validation set {name} has nothing to score. Give conversations with answers.")
     documents, tokens = sum(len(s.bytes) for s in valid.values()), sum(sum(s.targets) for s in valid.values())
-    log.info("Validation: %s documents, %s tokens.", f"{documents:,}", f"{tokens:,}")
+    log.info("Validation: %s, %s tokens.", counted(documents, "document"), f"{tokens:,}")
     return facts
 
 
@@ -57,7 +58,7 @@ def warn_of_repeats(facts: Mapping[str, Any], weights: Mapping[str, float], plan
     for name, count in repeated.items():
         log.warning(
             "This budget repeats source %s about %.0f times, so the model may learn it by heart. "
-            "Add text, shorten the budget, or use --set train.keep=best.",
+            "More text or a shorter budget would be better spent.",
             name,
             count,
         )

@@ -54,7 +54,7 @@ def test_every_combination_trains_and_resumes_bit_for_bit(
     alambique(*command, "--out", tmp_path / "cut")
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
     log = log_of(tmp_path / "cut")
-    assert [line["step"] for line in log] == [1, 2, 3, 4, 5, 6] and len({line["valid_loss"] for line in log}) > 1
+    assert [line["step"] for line in log] == [1, 2, 3, 4, 5, 6] and len({line["valid_loss"] for line in log[1::2]}) == 3
     assert log[-1]["tokens"] > summary_of(tmp_path / "cut")["sources"]["corpus"]["corpus_tokens"]
 
 
