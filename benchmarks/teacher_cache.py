@@ -13,7 +13,7 @@ from typing import Any
 import harness
 
 CACHED = {"distill.cache": "true"}
-ROUNDS = 4  # cached and plain runs take turns, since a shared machine's speed drifts
+ROUNDS = 8  # cached and plain runs take turns, since a shared machine's speed drifts
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,11 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="the peer's time, for each learning rate")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.0015, 0.003, 0.006])
     parser.add_argument("--batch", type=int, default=4, help="the peer's rows a step")
-    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3, 1 / 4], help="our budgets, of the peer's")
+    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3], help="our budgets, of the peer's")
+    parser.add_argument("--keep", type=Path, help="keep the runs in this new folder")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        work = Path(scratch)
+        work = given.keep or Path(scratch)
         harness.prepare(given, work)
         ours = []
         for share in given.shares:

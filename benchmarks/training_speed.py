@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 4, 8, 16], help="rows at once")
     parser.add_argument("--rows", type=int, help="rows a step, reached by accumulation; by default one batch")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--precisions", nargs="+", choices=("fp32", "bf16"), help="try only these for the peer")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -34,7 +35,7 @@ def main() -> None:
                 print(
                     f"{rows:3} rows a step  Alambique {done.result['choices']['precision']}: {ours[rows]:,.0f} tokens/s"
                 )
-            for precision in sorted({"fp32", done.result["choices"]["precision"]}):
+            for precision in given.precisions or sorted({"fp32", done.result["choices"]["precision"]}):
                 options = "--batch", batch, "--accumulate", rows // batch, "--precision", precision
                 speed = harness.python(PEER, "--recipe", given.recipe, *shared, *options).result["tokens_per_second"]
                 print(f"{rows:3} rows a step  Trainer {precision}, {batch} at once: {speed:,.0f} tokens/s", flush=True)

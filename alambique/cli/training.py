@@ -127,9 +127,10 @@ def _plan_row(key: str, value: Any) -> tuple[str, str]:
 
 
 def _outcome(summary: dict[str, Any], out: Path) -> list[str]:
+    steps = counted(summary["steps"], "step")
     before = f" (the base had {summary['base_valid_loss']:.4f})" if "base_valid_loss" in summary else ""
     lines = [
-        f"Finished {counted(summary['steps'], 'step')} and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
+        f"Finished {steps} and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
         f"Validation loss {summary['valid_loss']:.4f}{before}, {summary['valid_bpb']:.4f} bits per byte.",
     ]
     if len(summary["sources"]) > 1:
