@@ -65,7 +65,9 @@ def _introduction(contents: Contents) -> str:
         what = f"A language model{size}, " + (
             f"tuned from {text(base.name)}" if base else "trained from random weights"
         )
-    teacher = f" It was distilled from the teacher {text(summary['teacher'])}." if summary.get("teacher") else ""
+    teacher = (
+        f" It was distilled from a teacher model named {text(summary['teacher'])}." if summary.get("teacher") else ""
+    )
     return f"{what}. Made with Alambique.{teacher}"
 
 

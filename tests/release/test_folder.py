@@ -24,7 +24,7 @@ def test_a_release_is_complete_repeatable_and_holds_no_local_path(tmp_path, tiny
     assert wanted < files.keys() and b"Apache License" in files["LICENSE"]
     assert not [name for name, content in files.items() if str(tmp_path.parent).encode() in content]
     assert all(
-        fact in files["README.md"].decode() for fact in ("teacher mestre", "NFC", f"{summary_of(run)['valid_bpb']:.4f}")
+        fact in files["README.md"].decode() for fact in ("named mestre", "NFC", f"{summary_of(run)['valid_bpb']:.4f}")
     )
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--check", "--strict", "CHECKSUMS"], cwd=tmp_path / "a", check=True)
