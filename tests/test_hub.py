@@ -111,7 +111,7 @@ def test_pickled_weights_are_refused(hub):
 
 def test_a_full_disk_is_noticed_before_downloading(hub, commit, corpus, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
-    with pytest.raises(InputError, match="needs 5 kB of disk"):
+    with pytest.raises(InputError, match=r"needs 5\.1 kB of disk"):
         fetch_model(MODEL, commit, weights=True)
     with pytest.raises(InputError, match="HF_HUB_CACHE"):
         fetch_dataset(pin_dataset("hf://datasets/ana/corpus"), SUFFIXES)
