@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from typer import Context, Option
 
 from alambique import __version__
-from alambique.cli import releasing, training, using
+from alambique.cli import deciding, releasing, reporting, serving, training, using, vocabulary
 from alambique.cli.shared import Invocation, Json, positive, show, table
 from alambique.errors import AlambiqueError
 from alambique.runs.team import is_main
@@ -63,7 +63,7 @@ def demo(
     show(context, result, as_json, lines)
 
 
-for group in (training, using, releasing):
+for group in (training, vocabulary, using, reporting, serving, deciding, releasing):
     app.add_typer(group.commands)
 
 

@@ -1,0 +1,5 @@
+"""decide."""
+
+import typer
+
+commands = typer.Typer()

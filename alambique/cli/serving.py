@@ -1,0 +1,5 @@
+"""chat and serve."""
+
+import typer
+
+commands = typer.Typer()

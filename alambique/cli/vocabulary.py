@@ -1,0 +1,5 @@
+"""vocab."""
+
+import typer
+
+commands = typer.Typer()

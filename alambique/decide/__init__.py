@@ -1,0 +1,3 @@
+"""Small encoders that choose between options."""
+
+__all__: list[str] = []

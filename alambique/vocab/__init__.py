@@ -1,0 +1,3 @@
+"""Rebuild a model's vocabulary for one task."""
+
+__all__: list[str] = []
