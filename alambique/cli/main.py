@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from typer import Context, Option
 
 from alambique import __version__
-from alambique.cli import deciding, releasing, reporting, serving, training, using, vocabulary
+from alambique.cli import deciding, evaluating, releasing, reporting, serving, tokenizing, training, using, vocabulary
 from alambique.cli.shared import Invocation, Json, positive, show, table
 from alambique.errors import AlambiqueError
 from alambique.runs.team import is_main
@@ -38,7 +38,7 @@ def demo(
     minutes: Annotated[float, Option(metavar="M", callback=positive, help="About how long to take.")] = 4,
     as_json: Json = False,
 ) -> None:
-    """Go from text to a teacher, a student, a GGUF and an adapter, without a network."""
+    """Go from text to a teacher, a student, a GGUF, an adapter and a report, without a network."""
     from alambique.recipes.demo import demo as run_demo
 
     def command(arguments: list[str]) -> dict[str, Any]:
@@ -57,13 +57,14 @@ def demo(
         f"to {adapter['valid_bpb']:.3f} bits per byte.",
         f"\nThe student writes:\n{result['sample']}",
         f"\nIt runs in llama.cpp: llama-completion -m {shlex.quote(result['gguf'])} -p The -n 64 -no-cnv",
+        f"Curves, scores and samples are in {result['report']}: open it in a browser.",
         *([] if data else ["For a model of your own text, give the demo --data PATH."]),
         f"\nTry next:\n  {result['next']}",
     ]
     show(context, result, as_json, lines)
 
 
-for group in (training, vocabulary, using, reporting, serving, deciding, releasing):
+for group in (tokenizing, training, vocabulary, using, evaluating, reporting, serving, deciding, releasing):
     app.add_typer(group.commands)
 
 

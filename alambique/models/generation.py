@@ -1,13 +1,17 @@
-"""Continue a prompt with any MODEL."""
+"""Continue a prompt with any MODEL, at once or as the text comes."""
 
 import logging
 import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
+from alambique.data.answers import AnswerEncoder
+from alambique.data.documents import Document
 from alambique.errors import InputError
 from alambique.models.building import frozen_model, quieten
 from alambique.models.devices import choose_device
@@ -25,9 +29,72 @@ class Sampling:
     seed: int | None
 
 
+class Writer:
+    """A loaded model. A prompt that extends the last text, as a chat's next turn does, reuses its keys and values."""
+
+    def __init__(self, model: ModelRef) -> None:
+        quieten()
+        self.vocabulary, self._context = model.vocabulary, model.context
+        self._device = choose_device()
+        self._model = frozen_model(model, self._device)
+        stated = self._model.generation_config.eos_token_id
+        self.ends: set[int] = {self.vocabulary.end, *(stated if isinstance(stated, list) else [stated])} - {None}
+        self._cached: tuple[list[int], Any] = [], None
+
+    def stop_at_end_of_turn(self) -> None:
+        """Also stop at the token that training puts after an answer, which a base's own files may not list."""
+        exchange = Document(turns=(("user", "a"), ("assistant", "b")), kind="chat")
+        ids, _ = AnswerEncoder(self.vocabulary).encode(exchange)
+        self.ends.update(ids[-1:])
+
+    def write(self, ids: list[int], sampling: Sampling, on_token: Callable[[int], None] | None = None) -> list[int]:
+        """The tokens after `ids`, with the end token if one came. The caller leaves room for one in the context."""
+        random = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        # Replaced, not merged: the model's own defaults would otherwise fill in whatever the flags leave unsaid.
+        self._model.generation_config = GenerationConfig(
+            max_new_tokens=min(self._context - len(ids), sampling.max_tokens) if self._context else sampling.max_tokens,
+            repetition_penalty=sampling.repetition_penalty,
+            eos_token_id=sorted(self.ends),
+            pad_token_id=self.vocabulary.end,
+            return_dict_in_generate=True,
+            **(random if sampling.temperature > 1e-4 else {}),
+        )
+        (seen, cache), self._cached = self._cached, ([], None)  # an interrupted call leaves the cache half-written
+        extends = cache is not None and len(seen) < len(ids) and ids[: len(seen)] == seen
+        torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
+        inputs = torch.tensor([ids], device=self._device)
+        output = self._model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            streamer=on_token and _NewTokens(on_token),
+            **({"cache": cache} if extends else {}),
+        )
+        whole = output.sequences[0].tolist()
+        self._cached = whole[:-1], output.cache
+        return whole[len(ids) :]
+
+    def continuation(self, ids: list[int], new: Iterable[int]) -> str:
+        # Decoded together with the prompt, since SentencePiece drops the space that starts a text.
+        return self.vocabulary.decode([*ids, *new])[len(self.vocabulary.decode(ids)) :]
+
+
+class _NewTokens:
+    """transformers' streamer protocol, which is given the prompt first."""
+
+    def __init__(self, on_token: Callable[[int], None]) -> None:
+        self._on_token, self._past_prompt = on_token, False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self._past_prompt:
+            self._on_token(int(tokens.item()))
+        self._past_prompt = True
+
+    def end(self) -> None:
+        pass
+
+
 def generate(model: ModelRef, prompt: str, sampling: Sampling) -> str:
     """The continuation alone. A prompt, unlike a corpus, may spell special tokens."""
-    quieten()
     vocabulary = model.vocabulary
     tokenizer = Tokenizer.from_str(vocabulary.backend.to_str())
     ids = tokenizer.encode(unicodedata.normalize("NFC", prompt), add_special_tokens=False).ids
@@ -39,21 +106,5 @@ def generate(model: ModelRef, prompt: str, sampling: Sampling) -> str:
         raise InputError(f"the prompt has {len(ids)} tokens, and the model's context is {model.context}. Shorten it.")
     if room < sampling.max_tokens:
         log.info("The context of %d tokens leaves room for %d more.", model.context, room)
-    device = choose_device()
-    loaded = frozen_model(model, device)
-    stated = loaded.generation_config.eos_token_id
-    ends = {vocabulary.end, *(stated if isinstance(stated, list) else [stated])} - {None}
-    random = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
-    # Replaced, not merged: the model's own defaults would otherwise fill in whatever the flags leave unsaid.
-    loaded.generation_config = GenerationConfig(
-        max_new_tokens=min(room, sampling.max_tokens),
-        repetition_penalty=sampling.repetition_penalty,
-        eos_token_id=sorted(ends),
-        pad_token_id=vocabulary.end,
-        **(random if sampling.temperature > 1e-4 else {}),
-    )
-    torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
-    inputs = torch.tensor([ids], device=device)
-    output = loaded.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs))[0].tolist()
-    # Decoded together with the prompt, since SentencePiece drops the space that starts a text.
-    return vocabulary.decode(output)[len(vocabulary.decode(ids)) :]
+    writer = Writer(model)
+    return writer.continuation(ids, writer.write(ids, sampling))

@@ -18,7 +18,7 @@ from alambique.files import check_new_folder, locked, read_json, write_json, wri
 from alambique.recipes.manual import python_manual
 
 VALID_TOKENS = 12_000
-SHARES = {"teacher": 0.55, "student": 0.32}  # of the minutes; the rest goes to tokenizer, adapter, releases, scores
+SHARES = {"teacher": 0.55, "student": 0.32}  # of the minutes; the rest goes to tokenizer, adapter, releases, report
 FEWEST_MINUTES = 0.2  # for one training: with less, start-up leaves it no steps
 SMALL_TEACHER = ("model.hidden=192", "model.heads=6", "model.head_dim=32", "model.ffn=576", "model.layers=4")
 SAMPLE_CORPUS = Path(__file__).with_name("template") / "corpus"
@@ -96,6 +96,8 @@ def _steps(data: str, valid: list[Document], out: Path, minutes: float, command:
 
     prompt = " ".join(valid[0].parts[0].split()[:4])[:60].lstrip("-")
     sample = run("generate", student, prompt, "--max-tokens", 60, "--seed", 0)
+    # Without the adapter, which is validated on other text, so that the curves can be compared.
+    report = run("report", teacher, student, "--out", out / "report.html")
     models = [
         {"model": name, "parameters": read_json(out / name / "summary.json")["parameters"], "bpb": score["bpb"]}
         for name, score in scores.items()
@@ -105,4 +107,5 @@ def _steps(data: str, valid: list[Document], out: Path, minutes: float, command:
         "adapter": {"base_valid_bpb": tuned["base_valid_bpb"], "valid_bpb": tuned["valid_bpb"]},
         "sample": prompt + sample["text"],
         "gguf": str(next(released.glob("*.gguf"))),
+        "report": report["out"],
     }

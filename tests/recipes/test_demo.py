@@ -16,6 +16,9 @@ def test_the_demo_goes_all_the_way_without_a_network_by_commands_that_can_be_rep
     done = alambique("demo", "--data", corpus, "--minutes", 0.1, "--out", out, "--json")
     assert [model["model"] for model in done.json["models"]] == ["teacher", "student"]
     assert done.json["gguf"] == str(out / "release" / "student-Q8_0.gguf")
+    page = (out / "report.html").read_text("utf-8")
+    assert done.json["report"] == str(out / "report.html") and "taught by teacher" in page
+    assert all(f"{model['bpb']:.4f}" in page for model in done.json["models"])
     alambique("verify", out / "adapter-release")
     printed = [shlex.split(line)[2:] for line in done.err.splitlines() if line.startswith("$ alambique train")]
     assert len(printed) == 3 and all("already ended" in alambique(*command).err for command in printed)
