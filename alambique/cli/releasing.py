@@ -37,7 +37,7 @@ def release(
     name: Annotated[str | None, Option(help="By default the repository's, or the run's.")] = None,
     repo: Annotated[str | None, Option(metavar="OWNER/NAME", help="Where it will be published, for the card.")] = None,
     licence: Annotated[Path | None, Option("--license", metavar="FILE", help="The licence's text.")] = None,
-    force: Annotated[bool, Option("--force", help="Release an adapter that did not beat its base.")] = False,
+    force: Annotated[bool, Option("--force", help="Release despite a failed gate, or a useless adapter.")] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only check version, names and licence. MODEL may then be a recipe's file.")
     ] = False,

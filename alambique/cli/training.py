@@ -1,4 +1,4 @@
-"""recipes, tokenizer, train and sweep."""
+"""recipes, train and sweep."""
 
 import shlex
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Context, Option
 
-from alambique.cli.shared import Invocation, Json, Out, positive, show, table
+from alambique.cli.findings import planned_rows, review_lines
+from alambique.cli.shared import Invocation, Json, positive, show, table
 from alambique.errors import PAUSED_EXIT_CODE, AlambiqueError
 from alambique.files import counted, human_size
+from alambique.runs.team import is_main
 
 commands = typer.Typer()
 
@@ -62,21 +64,6 @@ def recipes(context: Context, name: Annotated[str | None, Argument()] = None, as
 
 
 @commands.command()
-def tokenizer(
-    context: Context,
-    data: Annotated[list[str], Option(metavar="PATH", help="A file, folder or glob. Repeatable.")],
-    out: Out,
-    vocab_size: Annotated[int, Option(min=257, max=1 << 20)] = 4096,
-    as_json: Json = False,
-) -> None:
-    """Train a byte-level BPE tokenizer that llama.cpp can run."""
-    from alambique.recipes.vocabulary import make_tokenizer
-
-    result = make_tokenizer(data, vocab_size, out)
-    show(context, result, as_json, [f"Wrote a tokenizer of {result['vocab_size']:,} tokens to {out}."])
-
-
-@commands.command()
 def train(
     context: Context,
     recipe: RecipeName,
@@ -99,11 +86,12 @@ def train(
 ) -> None:
     """Train a recipe, or resume its run."""
     from alambique.recipes import training
+    from alambique.runs.gates import objections
 
     if dry_run:
         plan = training.dry_run(_request(context), out)
-        shown = {key: value for key, value in plan.items() if value is not None}
-        show(context, plan, as_json, table([_plan_row(key, value) for key, value in shown.items()]))
+        rows = [_plan_row(key, value) for key, value in plan.items() if not isinstance(value, list | None)]
+        show(context, plan, as_json, table([*rows, *planned_rows(plan)]))
         return
     if out is None:
         raise typer.BadParameter("a run needs a folder.", param_hint="--out")
@@ -116,6 +104,8 @@ def train(
         show(context, summary, as_json, [f"Paused after step {summary['steps']}. The same command resumes the run."])
         raise typer.Exit(PAUSED_EXIT_CODE)
     show(context, summary, as_json, _outcome(summary, out))
+    if is_main() and (failed := objections(summary.get("gates", []))):
+        raise AlambiqueError(f"{'; '.join(failed)}. The model is kept, and `release` takes it only with --force.")
 
 
 def _plan_row(key: str, value: Any) -> tuple[str, str]:
@@ -147,7 +137,9 @@ def _outcome(summary: dict[str, Any], out: Path) -> list[str]:
         lines.append(
             f"Filling the teacher cache took {cache['fill_seconds']:,.0f} s, for {cache['filled_tokens']:,} tokens."
         )
-    return [*lines, f"The model is in {out / 'model'}. Try: alambique generate {shlex.quote(str(out))} 'Era uma vez'"]
+    chats = (out / "model" / "chat_template.jinja").exists()
+    use = f"chat {shlex.quote(str(out))}" if chats else f"generate {shlex.quote(str(out))} 'Era uma vez'"
+    return [*lines, *review_lines(summary), f"The model is in {out / 'model'}. Try: alambique {use}"]
 
 
 @commands.command()

@@ -9,15 +9,15 @@ from pydantic import ValidationError
 
 from alambique.config.locations import anchored
 from alambique.config.overrides import Overrides, apply, unknown_key
-from alambique.config.schema import FORMAT, Recipe
+from alambique.config.schema import FORMAT, Recipe, Section, Suite
 from alambique.errors import InputError
 from alambique.files import check_format
 
 MAX_RECIPE_BYTES = 1 << 20
 
 
-def read_table(path: Path) -> dict[str, Any]:
-    """A recipe file's keys, with its paths made absolute."""
+def read_table(path: Path, root: Path | None = None, needs_format: bool = True) -> dict[str, Any]:
+    """A recipe file's keys, with its paths made absolute: from `root`, or else from the file's own folder."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_RECIPE_BYTES + 1)
@@ -31,10 +31,10 @@ def read_table(path: Path) -> dict[str, Any]:
         text = raw.decode("cp1252", errors="replace")
     try:
         table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-        if "format" not in table:
+        if needs_format and "format" not in table:
             raise InputError(f"{path}: no format number. Start the recipe with the line `format = {FORMAT}`.")
-        check_format(table["format"], FORMAT, path)
-        return anchored(table, path.parent)
+        check_format(table.get("format", FORMAT), FORMAT, path)
+        return anchored(table, root or path.parent)
     except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}.") from error
     except RecursionError as error:
@@ -46,14 +46,21 @@ def build_recipe(table: dict[str, Any], overrides: Overrides, origin: str) -> Re
     try:
         return Recipe.model_validate(anchored(apply(table, overrides), Path()))
     except ValidationError as error:
-        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise InputError(f"{origin}: {_describe(problems[0])}") from error
+        raise InputError(f"{origin}: {_describe(error, Recipe)}") from error
 
 
-def _describe(problem: Any) -> str:
+def build_suite(table: dict[str, Any], origin: str) -> Suite:
+    try:
+        return Suite.model_validate(table)
+    except ValidationError as error:
+        raise InputError(f"{origin}: {_describe(error, Suite)}") from error
+
+
+def _describe(error: ValidationError, schema: type[Section]) -> str:
+    problem: Any = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
-        return unknown_key(key)
+        return unknown_key(key, schema)
     if problem["type"] == "missing":
         return f"{key} is missing. Add it."
     if problem["type"] == "value_error":

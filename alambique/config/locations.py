@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from alambique.config.schema import OWN_BASE
+
 HUB_NAME = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*/\w[\w.-]*)(@(?P<revision>[^\s@]+))?", re.ASCII)
 HUB_DATA = "hf://"
 MODEL_KEYS = (("model", "base"), ("tokenizer", "source"), ("distill", "teacher"))
@@ -38,6 +40,11 @@ def rewrite(table: dict[str, Any], data: Rewrite, model: Rewrite) -> dict[str, A
     for source in sources if isinstance(sources, list) else []:
         change(source, "path", data)
         change(source, "valid", data)
+    change(table.get("data"), "watch", data)
+    for key in ("gates", "tasks"):  # of a recipe, of a suite
+        for task in table[key] if isinstance(table.get(key), list) else []:
+            change(task, "data", data)
+            change(task, "against", lambda spec: spec if spec == OWN_BASE else model(spec))
     return table
 
 

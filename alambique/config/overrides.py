@@ -30,28 +30,31 @@ def _keys(section: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def unknown_key(key: str) -> str:
-    known, leaf = [name for name in _keys(Recipe) if ("." in name) == ("." in key)], key.rpartition(".")[2]
+def unknown_key(key: str, schema: type[BaseModel] = Recipe) -> str:
+    known, leaf = [name for name in _keys(schema) if ("." in name) == ("." in key)], key.rpartition(".")[2]
     if leaf in ("lr", "learning_rate"):
         return f"unknown key {key}. Did you mean optimizer.muon_lr or optimizer.adamw_lr?"
-    nearest = [name for name in _keys(Recipe) if name.endswith(f".{leaf}")] or difflib.get_close_matches(
+    nearest = [name for name in _keys(schema) if name.endswith(f".{leaf}")] or difflib.get_close_matches(
         key, known, 1, 0.5
     )
-    return f"unknown key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "docs/recipes.md lists the keys.")
+    page = "recipes" if schema is Recipe else "evaluation"
+    return f"unknown key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else f"docs/{page}.md lists the keys.")
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
-    """Read `section.key=value`. A source is addressed by its name: `data.sources.news.weight=2`."""
+    """Read `section.key=value`. A source or a gate is addressed by its name: `data.sources.news.weight=2`."""
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not (key and equals):
         raise InputError(f"--set {setting}: expected section.key=value, such as train.batch=4.")
     parts = key.split(".")
     if len(parts) == 4 and parts[:2] == ["data", "sources"]:
         del parts[2]
+    elif len(parts) == 3 and parts[0] == "gates":
+        del parts[1]
     annotation = _keys(Recipe).get(".".join(parts))
     if annotation is None:
         raise InputError(f"--set: {unknown_key('.'.join(parts))}")
-    if key == "lora.targets" and not text.startswith("["):
+    if key in ("lora.targets", "train.trackers") and not text.startswith("["):
         return key, [name.strip() for name in text.split(",")]
     if str in _types(annotation) and not text.startswith(("[", '"', "'")):
         return key, text  # data.version=1.10 is text
@@ -75,6 +78,10 @@ def from_flags(flags: dict[str, Any], data: Sequence[str] = (), settings: Sequen
     return given | dict(map(parse_setting, settings))
 
 
+def _section(table: Any, key: str) -> dict[str, Any]:
+    return table[key] if isinstance(table, dict) and isinstance(table.get(key), dict) else {}
+
+
 def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     table = copy.deepcopy(table)
     if "model.base" in overrides and isinstance(table.get("model"), dict) and "base" not in table["model"]:
@@ -82,6 +89,9 @@ def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
         for section, keys in (("model", SHAPE_KEYS), ("optimizer", ("muon_lr", "adamw_lr"))):
             if isinstance(table.get(section), dict):
                 table[section] = {key: value for key, value in table[section].items() if key not in keys}
+    if "data.sources" in overrides and isinstance(stages := _section(table, "data").get("stages"), list):
+        # --data replaces the mixture, and stages that weigh other sources go with it.
+        table["data"]["stages"] = [stage for stage in stages if set(_section(stage, "weights")) <= {"corpus"}]
     for key, value in overrides.items():
         *sections, leaf = key.split(".")
         place: Any = table
@@ -89,7 +99,7 @@ def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             if isinstance(place, list):
                 place = next((s for s in place if isinstance(s, dict) and s.get("name", "corpus") == section), None)
             elif isinstance(place, dict):
-                place = place.setdefault(section, [] if section == "sources" else {})
+                place = place.setdefault(section, [] if section in ("sources", "gates") else {})
         if not isinstance(place, dict):
             raise InputError(f"--set {key}: the recipe has no table {'.'.join(sections)} to hold it.")
         place[leaf] = copy.deepcopy(value)

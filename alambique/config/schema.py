@@ -8,6 +8,14 @@ from alambique.config.filters import parse_filter
 
 FORMAT = 1
 SHAPE_KEYS = ("hidden", "layers", "heads", "kv_heads", "head_dim", "ffn", "init_std", "rope_theta")
+TASK_KEYS = {
+    "shots": ("choices", "answers"),
+    "prompt": ("choices", "answers"),
+    "match": ("answers",),
+    "language": ("language",),
+    "max_tokens": ("answers", "language"),
+}
+OWN_BASE = "base"  # as a gate's `against`: the model that the run starts from
 
 
 def _whole(value: Any) -> Any:
@@ -31,6 +39,7 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 Texts = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+Name = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 Frozen = Literal["exact", "int8"]
 
 
@@ -74,10 +83,11 @@ class Model(Section):
 class Tokenizer(Section):
     source: Text | None = None
     vocab_size: Annotated[Size, Field(ge=257)] = 4096
+    chat: bool = False
 
 
 class Source(Section):
-    name: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] = "corpus"
+    name: Name = "corpus"
     path: Texts
     weight: Weight | None = None
     field: Text | None = None
@@ -94,6 +104,8 @@ class Data(Section):
     context: Annotated[Size, Field(ge=2)] = 512
     field: Text | None = None
     min_chars: Whole = 0
+    pack: bool = False
+    watch: Texts | None = None
     valid: Text | None = None
     valid_tokens: Annotated[Count, Field(le=10**7)] = 100_000
     name: Text | None = None
@@ -131,6 +143,7 @@ class Train(Section):
     keep: Literal["last", "best"] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)] | None = None
 
 
 class Budget(Section):
@@ -187,6 +200,55 @@ class Release(Section):
     lowest_version: Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}$")] | None = None
 
 
+class Task(Section):
+    """One evaluation: an entry of a suite, or what a gate measures."""
+
+    task: Literal["text", "choices", "last-word", "answers", "language", "decisions"]
+    data: Text
+    name: Text | None = None
+    limit: Count | None = None
+    shots: Annotated[Whole, Field(le=100)] | None = None
+    prompt: Text | None = None
+    match: Literal["exact", "number", "json"] | None = None
+    language: Text | None = None
+    max_tokens: Size | None = None
+
+    @model_validator(mode="after")
+    def _keys_fit_the_task(self) -> Self:
+        for key, tasks in TASK_KEYS.items():
+            if getattr(self, key) is not None and self.task not in tasks:
+                raise ValueError(f"{key} belongs to the task {' or '.join(tasks)}, not to {self.task}")
+        if self.prompt and "{question}" not in self.prompt:
+            raise ValueError("prompt must hold {question}, where each item's text goes")
+        return self
+
+
+class Gate(Task):
+    """With `against`, the limits apply to this model's figure minus that model's."""
+
+    name: Name
+    against: Text | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        low, high = self.at_least, self.at_most
+        if low is None and high is None:
+            raise ValueError(f"the gate {self.name} has no limit. Give it at_least or at_most")
+        if low is not None and high is not None and low > high:
+            raise ValueError(f"the gate {self.name} can never pass: at_least is above at_most")
+        if self.task != "text" and max(abs(low or 0), abs(high or 0)) > 1:
+            raise ValueError(f"the gate {self.name} limits an accuracy, which is at most 1. Write 90% as 0.9")
+        return self
+
+
+class Suite(Section):
+    format: Literal[1] = 1
+    name: Text | None = None
+    tasks: Annotated[list[Task], Field(min_length=1, max_length=256)]
+
+
 class Recipe(Section):
     format: Literal[1]
     name: Text | None = None
@@ -200,6 +262,19 @@ class Recipe(Section):
     distill: Distill | None = None
     lora: Lora | None = None
     release: Release = Field(default_factory=Release)
+    gates: Annotated[list[Gate], Field(max_length=64)] | None = None
+
+    @model_validator(mode="after")
+    def _criteria_can_be_measured(self) -> Self:
+        gates = self.gates = self.gates or None
+        if gates and len({gate.name for gate in gates}) < len(gates):
+            raise ValueError("two gates have the same name. Give each its own")
+        if not self.model.base and (self.data.watch or any(gate.against == OWN_BASE for gate in gates or ())):
+            key = "data.watch" if self.data.watch else f'a gate with against = "{OWN_BASE}"'
+            raise ValueError(f"{key} compares with the base, and this recipe starts from random weights")
+        if self.tokenizer.chat and self.lora:
+            raise ValueError("tokenizer.chat adds tokens, which an adapter cannot learn. Remove it or [lora]")
+        return self
 
     @model_validator(mode="after")
     def _choices_fit_together(self) -> Self:

@@ -37,11 +37,15 @@ class AnswerEncoder:
             return self._chat(document.turns)
         prompt, answer = document.parts
         prompt += "\n\n" if document.kind == "instruction" else ""
-        asked, whole = self.vocabulary.encode(prompt), self.vocabulary.encode(prompt + answer)
-        # The prompt gets the ids it will have at inference, even where the answer's start would merge into it.
-        answered = whole[len(asked) :] if whole[: len(asked)] == asked else self.vocabulary.encode(answer)
+        asked = self.vocabulary.encode(prompt)
+        answered = self.vocabulary.encode_after(prompt, asked, answer)
         asked = [*self.vocabulary.begin, *asked] or [self.vocabulary.end]
         return [*asked, *answered, self.vocabulary.end], [False] * len(asked) + [True] * (len(answered) + 1)
+
+    def prompt(self, turns: Sequence[Turn]) -> list[int]:
+        """The ids after which the assistant replies to a conversation."""
+        text = self._render([(role, self._shield(text)) for role, text in turns], reply_follows=True)
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def _chat(self, turns: Sequence[Turn]) -> Example:
         marked = [
@@ -92,8 +96,8 @@ class AnswerEncoder:
         source = self.vocabulary.chat_template
         if not source:
             raise InputError(
-                "the data holds conversations, but the model's tokenizer has no chat template. "
-                "Choose a chat model as --base, or give the rows as prompt and completion."
+                "the data holds conversations, but the model's tokenizer has no chat template. Choose a chat model, "
+                "give the rows as prompt and completion, or train every weight with --set tokenizer.chat=true."
             )
 
         def refuse(message: str) -> NoReturn:
@@ -112,12 +116,12 @@ class AnswerEncoder:
             GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
         )
 
-    def _render(self, turns: Sequence[Turn]) -> str:
+    def _render(self, turns: Sequence[Turn], reply_follows: bool = False) -> str:
         roles = ("bos_token", "eos_token", "pad_token", "unk_token")
         tokens = {role: text for role in roles if (text := self.vocabulary.special_text(role))}
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=False, tools=None, **tokens)
+            return self._template.render(messages=messages, add_generation_prompt=reply_follows, tools=None, **tokens)
         except TemplateError as error:
             start = turns[0][1].translate(UNMARKED)[:60]
             raise InputError(f"the chat template refuses the conversation that starts {start!r}: {error}") from error

@@ -24,15 +24,22 @@ Row = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of (inputs, labels), of any lengths. A row's content is its identity: no seed ever recuts it."""
+    """Rows of (inputs, labels), of any lengths. A row's content is its identity: no seed ever recuts it.
+
+    With `packs`, that many rows at a time lie end to end, unseen by each other, and count and slice as one.
+    """
 
     rows: Sequence[Row]
+    packs: Sequence[int] = ()
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.packs or self.rows)
 
     def __getitem__(self, part: slice) -> "Batch":
-        return Batch(self.rows[part])
+        if not self.packs:
+            return Batch(self.rows[part])
+        first = sum(self.packs[: part.start or 0])
+        return Batch(self.rows[first : first + sum(self.packs[part])], self.packs[part])
 
     @property
     def tokens(self) -> int:
@@ -53,6 +60,19 @@ class Batch:
             inputs[index, : len(row)], labels[index, : len(row)] = row, wanted
         return inputs, labels
 
+    def packed(self) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """As `padded`, a pack to a line, and the length of every stretch of those lines in order, padding included."""
+        packs = [self[index : index + 1].rows for index in range(len(self))]
+        lines = [(np.concatenate([row[0] for row in rows]), np.concatenate([row[1] for row in rows])) for rows in packs]
+        inputs, labels = Batch(lines).padded()
+        lengths = [
+            length
+            for rows, (line, _) in zip(packs, lines, strict=True)
+            for length in (*(len(row) for row, _ in rows), inputs.shape[1] - len(line))
+            if length
+        ]
+        return inputs, labels, lengths
+
 
 @dataclass
 class Cursor:
@@ -62,6 +82,16 @@ class Cursor:
     rows: int = 0
     tokens: int = 0
     credit: float = 0.0  # rows that the mixture owes this source
+
+
+def shards_read(cursor: Mapping[str, Any]) -> int | None:
+    """How many of a source's shards a stream has drawn on by this position; None once that is all of them."""
+    first = cursor["first_shard"]
+    return None if cursor["epoch"] else first + _window_size(first) if cursor["rows"] else 0
+
+
+def _window_size(first: int) -> int:
+    return min(max(first, 1), MAX_WINDOW)
 
 
 class Stream:
@@ -74,7 +104,8 @@ class Stream:
         self._ends = self._order = np.empty(0, np.int64)
         self._ahead: threading.Thread | None = None
 
-    def next_row(self) -> Row:
+    def next_examples(self) -> list[Row]:
+        """The next row: one example, unless rows are packed."""
         cursor = self.cursor
         while self._open != (cursor.epoch, cursor.first_shard) or cursor.offset >= len(self._order):
             if self._open == (cursor.epoch, cursor.first_shard):
@@ -82,9 +113,10 @@ class Stream:
             self._open_window()
         position = int(self._order[cursor.offset])
         index = int(self._ends.searchsorted(position, "right"))
-        row = self._window[index].row(position - int(self._ends[index]) + len(self._window[index]))
-        cursor.offset, cursor.rows, cursor.tokens = cursor.offset + 1, cursor.rows + 1, cursor.tokens + len(row[0])
-        return row
+        examples = self._window[index].examples(position - int(self._ends[index]) + len(self._window[index]))
+        cursor.offset, cursor.rows = cursor.offset + 1, cursor.rows + 1
+        cursor.tokens += sum(len(inputs) for inputs, _ in examples)
+        return examples
 
     def _leave_window(self) -> None:
         cursor, ended = self.cursor, not self._window or self._window[-1].last
@@ -106,7 +138,7 @@ class Stream:
 
     def _load(self, first: int) -> list[Shard]:
         window = []
-        for index in range(first, first + min(max(first, 1), MAX_WINDOW)):
+        for index in range(first, first + _window_size(first)):
             if (shard := self.shards.get(index)) is None:
                 break
             window.append(shard)
@@ -142,8 +174,9 @@ class Mixture:
                 stream.cursor.credit += share
             owed = max((stream for stream, _ in active), key=lambda stream: stream.cursor.credit)
             owed.cursor.credit -= 1
-            rows.append(owed.next_row())
-        return Batch(rows)
+            rows.append(owed.next_examples())
+        packs = [len(examples) for examples in rows]
+        return Batch([example for examples in rows for example in examples], packs if max(packs) > 1 else ())
 
     def position(self) -> dict[str, Any]:
         return {name: asdict(stream.cursor) for name, stream in self.streams.items()}

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -17,7 +17,7 @@ from alambique.data.decoding import row_error
 from alambique.data.documents import Document, fields_used, missing_field, plain_name, to_document
 from alambique.data.finding import DataFile
 from alambique.data.prose import LINE_CHARS, cut_documents
-from alambique.data.tables import table_rows
+from alambique.data.tables import Implied, IsHeader, table_rows
 from alambique.errors import RowError
 from alambique.files import first_few
 
@@ -83,7 +83,7 @@ def read_piece(piece: Piece, reading: Reading, dropped: Counter[str]) -> Iterato
         for number, row in _rows(piece, reading):
             try:
                 document = to_document(row, reading.field)
-                wanted = reading.where is None or _passes(row, reading.where)
+                wanted = reading.where is None or passes(row, reading.where)
             except (ValueError, RecursionError) as error:
                 raise _error_at(piece, number, str(error)) from error
             if not wanted:
@@ -96,7 +96,26 @@ def read_piece(piece: Piece, reading: Reading, dropped: Counter[str]) -> Iterato
                 yield document
 
 
-def _passes(row: Any, where: Filter) -> bool:
+def read_rows(
+    file: DataFile, known: IsHeader, missing: Callable[[list[str]], str], implied: Implied | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Rows as they stand, each with its place for `row_error`, for data that is not documents.
+
+    `known` says whether some field names are a usable row's; `missing` words the error for a table with none such.
+    """
+    piece = Piece(file, 0)
+    with _named_failures(file):
+        if file.kind in ("txt", "md"):
+            rows: Rows = ((number, line) for number, line in enumerate(decoding.read_lines(file), 1) if line.strip())
+        elif file.kind in ("csv", "tsv"):
+            rows = table_rows(file, known, missing, implied)
+        else:
+            rows = _whole_parquet_rows(file) if file.kind == "parquet" else _json_rows(piece, known)
+        for number, row in rows:
+            yield f"line {number}" if number > 0 else f"row {-number}", row
+
+
+def passes(row: Any, where: Filter) -> bool:
     cells = {plain_name(name): cell for name, cell in row.items()} if isinstance(row, dict) else {}
     if plain_name(where.column) not in cells:
         raise ValueError(f'no "{where.column}" column to filter on (found: {first_few(list(cells)) or "only text"}).')
@@ -119,15 +138,17 @@ def _error_at(piece: Piece, number: int, problem: str) -> RowError:
 
 def _rows(piece: Piece, reading: Reading) -> Rows:
     file, field = piece.file, reading.field
+
+    def known(names: list[str]) -> bool:
+        return bool(fields_used(names, field))
+
     if file.kind in ("txt", "md"):
         return ((1, text) for text in cut_documents(decoding.read_lines(file, LINE_CHARS)))
     if file.kind in ("csv", "tsv"):
-        return table_rows(
-            file, lambda names: bool(fields_used(names, field)), lambda names: missing_field(names, field)
-        )
+        return table_rows(file, known, lambda names: missing_field(names, field))
     if file.kind == "parquet":
         return _parquet_rows(piece, reading)
-    return _json_lines(piece, _lines_within(piece)) if piece.span else _json_rows(piece, field)
+    return _json_lines(piece, _lines_within(piece)) if piece.span else _json_rows(piece, known)
 
 
 def _lines_within(piece: Piece) -> Iterator[str]:
@@ -164,7 +185,7 @@ def _json_problem(error: Exception) -> str:
     return f"not valid JSON ({cause}). Mend or remove it."
 
 
-def _json_rows(piece: Piece, field: str | None) -> Rows:
+def _json_rows(piece: Piece, known: IsHeader) -> Rows:
     """People mix up .json and .jsonl, so the content decides."""
     lines = decoding.read_lines(piece.file, MAX_JSON_CHARS + 1 if piece.file.kind == "json" else None)
     head: list[str] = []
@@ -193,7 +214,7 @@ def _json_rows(piece: Piece, field: str | None) -> Rows:
     except (ValueError, RecursionError) as error:
         raise _error_at(piece, getattr(error, "lineno", 1), _json_problem(error)) from error
     rows = values[0] if len(values) == 1 else values
-    if isinstance(rows, dict) and not fields_used(rows, field):  # {"data": [...]}
+    if isinstance(rows, dict) and not known(list(rows)):  # {"data": [...]}
         lists = [value for value in rows.values() if isinstance(value, list)]
         rows = lists[0] if len(lists) == 1 else rows
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
@@ -215,6 +236,13 @@ def _parquet(file: DataFile) -> Iterator[Any]:
             yield ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         except pyarrow.ArrowException as error:
             raise row_error(file, "", f"not readable as Parquet ({error}). Restore the file.") from error
+
+
+def _whole_parquet_rows(file: DataFile) -> Rows:
+    with _parquet(file) as table:
+        rows = chain.from_iterable(batch.to_pylist() for batch in table.iter_batches(256, use_threads=False))
+        for number, row in enumerate(rows, 1):
+            yield -number, row
 
 
 def _parquet_rows(piece: Piece, reading: Reading) -> Rows:

@@ -1,7 +1,8 @@
 """Token shards: one block of a corpus each, made when first needed, cached by content, and memory-mapped.
 
 A shard is a safetensors file with `tokens`, the `spans` of its rows in them, and, when it holds answers, a `learn`
-mask. Text is packed into rows of context + 1 tokens that overlap by one; an answer has a row to itself.
+mask. Text is packed into rows of context + 1 tokens that overlap by one; an example with answers has a span to itself,
+and with `data.pack` several spans share a row.
 """
 
 import json
@@ -9,6 +10,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from safetensors.numpy import save_file
 
 from alambique.data.answers import AnswerEncoder
 from alambique.data.corpus import BLOCK_CHARS, Block, Corpus, HeldOut
+from alambique.data.packing import pack
 from alambique.data.vocabulary import Vocabulary
 from alambique.files import atomic_file, cache_folder, check_format, fingerprint, locked, remove_partials
 
@@ -29,7 +32,7 @@ class Abandoned(Exception):
 
 
 class Shard:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pack_to: int | None = None) -> None:
         self._file = safe_open(path, "np")
         facts = json.loads(self._file.metadata()["alambique"])
         check_format(facts["format"], FORMAT, path)
@@ -38,9 +41,18 @@ class Shard:
         self._spans = self._file.get_tensor("spans")
         self._tokens = self._file.get_slice("tokens")
         self._learn = self._file.get_slice("learn") if facts["masked"] else None
+        self._pack_to = pack_to
+
+    @cached_property
+    def _packs(self) -> list[list[int]] | None:
+        return pack((self._spans[:, 1] - self._spans[:, 0] - 1).tolist(), self._pack_to) if self._pack_to else None
 
     def __len__(self) -> int:
-        return len(self._spans)
+        return len(self._packs or self._spans)
+
+    def examples(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """What row `index` is made of."""
+        return [self.row(span) for span in (self._packs[index] if self._packs else [index])]
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and the label that each predicts, [length] each."""
@@ -51,7 +63,10 @@ class Shard:
 
 
 class Shards:
-    def __init__(self, corpus: Corpus, held_out: HeldOut, vocabulary: Vocabulary, context: int) -> None:
+    def __init__(
+        self, corpus: Corpus, held_out: HeldOut, vocabulary: Vocabulary, context: int, packed: bool = False
+    ) -> None:
+        self.pack_to = context if packed else None
         self.corpus, self._held_out, self._vocabulary, self._context = corpus, held_out, vocabulary, context
         excluded = sorted((digest, rest.digest() if rest else 0) for digest, rest in held_out.items())
         framing = [vocabulary.fingerprint, vocabulary.document_start, vocabulary.chat_template]
@@ -66,19 +81,19 @@ class Shards:
         """None when the corpus ends before shard `index`."""
         path = self._folder / f"{index:06}.safetensors"
         try:
-            return Shard(path)
+            return Shard(path, self.pack_to)
         except (FileNotFoundError, SafetensorError):
             pass
         with self._making, locked(self._folder / ".lock"):
             remove_partials(self._folder)
             try:
-                return Shard(path)  # another run or thread made it while this one waited
+                return Shard(path, self.pack_to)  # another run or thread made it while this one waited
             except (FileNotFoundError, SafetensorError):
                 block = self._block(index)
             if block is None:
                 return None
             self._write(block, path)
-        return Shard(path)
+        return Shard(path, self.pack_to)
 
     def close(self) -> None:
         self._closed = True

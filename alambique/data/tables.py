@@ -11,10 +11,11 @@ HEAD_LINES = 200
 TITLE_ROWS = 30
 
 IsHeader = Callable[[list[str]], bool]
+Implied = Callable[[list[str]], list[str] | None]  # from the first row of a table that has no header, to its names
 
 
 def table_rows(
-    file: DataFile, is_header: IsHeader, no_header: Callable[[list[str]], str]
+    file: DataFile, is_header: IsHeader, no_header: Callable[[list[str]], str], implied: Implied | None = None
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """(line number, row) for each row below the first that `is_header` accepts."""
     csv.field_size_limit(MAX_ROW_CHARS)
@@ -24,6 +25,9 @@ def table_rows(
         return
     separators = "\t,;|" if file.kind == "tsv" else ",;\t|"
     layouts = [layout for mark in separators if (layout := _layout(head, mark, is_header))]
+    if not layouts and implied:
+        firsts = ((mark, implied(next(_lenient(head, mark))[1])) for mark in separators)
+        layouts = [((0, 0), mark, 0, names) for mark, names in firsts if names]
     if not layouts:
         widest = max((cells for mark in separators for _, cells in _lenient(head[:5], mark)), key=len)
         raise row_error(file, "header", no_header([cell.strip() for cell in widest if cell.strip()]))

@@ -40,6 +40,17 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
+def shrunk(tokenizer: Tokenizer, size: int) -> Tokenizer:
+    """What training would have given at `size`: it takes the same merges in the same order, and stops sooner."""
+    layout = json.loads(tokenizer.to_str())
+    model = layout["model"]
+    ids = model["vocab"]
+    beyond = next((n for n, pair in enumerate(model["merges"]) if ids["".join(pair)] >= size), None)
+    model |= {"vocab": {token: index for token, index in ids.items() if index < size}}
+    model["merges"] = model["merges"][:beyond]
+    return Tokenizer.from_str(json.dumps(layout))
+
+
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, str]:
     # The generic class keeps tokenizer.json's pipeline; a model's own class would rebuild it on loading.
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_TOKEN, "pad_token": END_TOKEN}

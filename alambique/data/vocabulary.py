@@ -103,6 +103,11 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    def encode_after(self, prompt: str, asked: list[int], answer: str) -> list[int]:
+        """The ids of `answer`. The prompt keeps `asked`, its ids at inference, even where the two would merge."""
+        whole = self.encode(prompt + answer)
+        return whole[len(asked) :] if whole[: len(asked)] == asked else self.encode(answer)
+
     def encode_all(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """In parallel, a megabyte at a time: an encoding weighs a hundred times its text."""
         start = size = 0

@@ -18,9 +18,17 @@ def output_layer(model: PreTrainedModel) -> nn.Module:
 
 def target_states(model: PreTrainedModel, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
     """States [targets, width] and labels [targets] of the positions that have a label, row by row."""
-    inputs, labels = (torch.from_numpy(array) for array in batch.padded())
-    if model.config.model_type in PLAIN_HEADS:
-        states = model.base_model(input_ids=inputs.to(device), use_cache=False).last_hidden_state
+    plain, packing = model.config.model_type in PLAIN_HEADS, {}
+    if batch.packs and plain:  # any other architecture gets a line per example, which no attention can cross
+        *arrays, lengths = batch.packed()
+        # Where positions start again, transformers masks what came before. `lengths` is for the fast CPU layers.
+        positions = torch.cat([torch.arange(length) for length in lengths]).view(arrays[0].shape)
+        packing = {"position_ids": positions.to(device), "lengths": lengths}
+    else:
+        arrays = list(Batch(batch.rows).padded())
+    inputs, labels = map(torch.from_numpy, arrays)
+    if plain:
+        states = model.base_model(input_ids=inputs.to(device), use_cache=False, **packing).last_hidden_state
     else:
         states = model(input_ids=inputs.to(device), use_cache=False).logits
     states, labels = states.flatten(0, 1), labels.flatten()

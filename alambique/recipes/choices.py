@@ -11,6 +11,7 @@ from alambique.data.vocabulary import Vocabulary
 from alambique.distill.cache import CachedTeacher
 from alambique.distill.objective import Distillation, LiveTeacher
 from alambique.models import building
+from alambique.models.chat_tokens import add_chat_rows, stop_at_turn_end
 from alambique.models.devices import Precision
 from alambique.recipes.inputs import Inputs
 from alambique.recipes.plan import model_config
@@ -22,10 +23,16 @@ def build_weights(
 ) -> PreTrainedModel:
     if inputs.base is None:
         torch.manual_seed(inputs.recipe.train.seed)
-        return building.fresh_model(model_config(inputs, vocabulary), device)
-    if inputs.recipe.lora:
-        return building.frozen_model(inputs.base, device, inputs.recipe.lora.frozen, precision)
-    return building.trainable_model(inputs.base, device)
+        model = building.fresh_model(model_config(inputs, vocabulary), device)
+    elif inputs.recipe.lora:
+        model = building.frozen_model(inputs.base, device, inputs.recipe.lora.frozen, precision)
+    else:
+        model = building.trainable_model(inputs.base, device)
+    if inputs.adds_chat and inputs.base:
+        add_chat_rows(model, vocabulary, inputs.base.vocabulary.size)
+    if vocabulary.chat_template and (inputs.adds_chat or not inputs.base):
+        stop_at_turn_end(model, vocabulary)
+    return model
 
 
 def build_trained_part(inputs: Inputs, vocabulary: Vocabulary, model: PreTrainedModel) -> Callable[[Path], None]:

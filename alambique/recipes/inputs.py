@@ -4,26 +4,29 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import islice
 
-from alambique.config.filters import parse_filter
 from alambique.config.loading import to_table
 from alambique.config.locations import HUB_DATA, names_hub_model, rewrite
 from alambique.config.schema import Recipe
 from alambique.data.answers import AnswerEncoder
+from alambique.data.chat_template import CHAT_TOKENS, with_chat_template
 from alambique.data.corpus import BLOCK_CHARS, Corpus
-from alambique.data.finding import DataFile, find_files, pin_data
-from alambique.data.readers import Reading
+from alambique.data.finding import pin_data
+from alambique.data.readers import read_file
 from alambique.data.split import Split, check_heads, split_off
 from alambique.data.tokenizer import tokenizer_files, train_tokenizer
 from alambique.data.vocabulary import Vocabulary
 from alambique.errors import InputError
 from alambique.files import cache_folder, fingerprint, locked, read_json, write_json
 from alambique.models.resolve import ModelRef, resolve
+from alambique.recipes.criteria import Criteria, read_criteria
+from alambique.recipes.sources import corpora
 from alambique.runs.identity import FileList
 
-GIVEN_VALID = "valid"
 CHECKED_EXAMPLES = 500
+SNIFFED_FILES, SNIFFED_ROWS = 16, 100  # of each source, to see whether it holds conversations
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,8 @@ class Inputs:
     given_vocabulary: Vocabulary | None
     training: list[Corpus]
     validation: list[Corpus]
+    criteria: Criteria
+    adds_chat: bool  # the run gives its model a chat template
 
     @property
     def files(self) -> FileList:
@@ -49,7 +54,7 @@ class Inputs:
             "tokenizer": vocabulary.fingerprint if vocabulary else None,
             "base": self.base.revision if self.base else None,
             "teacher": self.teacher.revision if self.teacher else None,
-        }
+        } | ({"gates": self.criteria.fingerprint} if self.criteria.gates else {})
 
     def stages(self) -> list[tuple[float, Mapping[str, float]]]:
         first = {
@@ -84,7 +89,7 @@ class Inputs:
         """The one given, or one trained on a bounded sample of the training text. Cached, for sweeps."""
         if self.given_vocabulary:
             return self.given_vocabulary
-        size, weights = self.recipe.tokenizer.vocab_size, self.stages()[0][1]
+        size, weights = self.recipe.tokenizer.vocab_size - self.adds_chat * len(CHAT_TOKENS), self.stages()[0][1]
         shares = [weights[corpus.name] / sum(weights.values()) for corpus in self.training]
         key = fingerprint([1, size, shares, sorted(split.held_out), [corpus.fingerprint for corpus in self.training]])
         cached = cache_folder() / "tokenizers" / f"{key[:32]}.json"
@@ -95,7 +100,8 @@ class Inputs:
                     text for pair in zip(self.training, shares, strict=True) for text in sample_texts(*pair, split)
                 )
                 write_json(cached, tokenizer_files(train_tokenizer(texts, size)))
-            return Vocabulary(read_json(cached), str(cached))
+            trained = Vocabulary(read_json(cached), str(cached))
+        return with_chat_template(trained) if self.adds_chat else trained
 
 
 def sample_texts(corpus: Corpus, share: float, split: Split) -> Iterator[str]:
@@ -121,7 +127,7 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
 
     data = pinning(lambda spec: spec.startswith(HUB_DATA), pin_data)
     recipe = Recipe.model_validate(rewrite(to_table(recipe), data, pinning(names_hub_model, lambda s: resolve(s).spec)))
-    training, validation = _corpora(recipe)
+    training, validation = corpora(recipe)
     base = resolve(recipe.model.base).check_model() if recipe.model.base else None
     teacher = resolve(recipe.distill.teacher).check_model() if recipe.distill and recipe.distill.teacher else None
     if base and base.is_adapter:
@@ -132,7 +138,27 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
                 f"{model.name} reads {model.context} tokens at most. Use --set data.context={model.context}."
             )
     named = resolve(recipe.tokenizer.source) if recipe.tokenizer.source else None
-    return Inputs(recipe, pins, base, teacher, _one_vocabulary(base, teacher, named), training, validation)
+    adds_chat = _adds_chat(recipe, training, base or teacher or named, teacher)
+    vocabulary, criteria = _one_vocabulary(base, teacher, named, adds_chat), read_criteria(recipe, base)
+    return Inputs(recipe, pins, base, teacher, vocabulary, training, validation, criteria, adds_chat)
+
+
+def _adds_chat(recipe: Recipe, training: list[Corpus], lender: ModelRef | None, teacher: ModelRef | None) -> bool:
+    """Not for an adapter, which learns no new token, nor under a teacher that has none to teach."""
+    if recipe.train.objective != "lm" or recipe.lora or (lender and lender.vocabulary.chat_template):
+        return False
+    if teacher and not teacher.vocabulary.chat_template:
+        if recipe.tokenizer.chat:
+            raise InputError(
+                f"tokenizer.chat: the teacher {teacher.name} has no chat template. Tune it on chats first."
+            )
+        return False
+    return recipe.tokenizer.chat or any(
+        document.kind == "chat"
+        for corpus in training
+        for file in corpus.files[:SNIFFED_FILES]
+        for document in islice(read_file(file, corpus.reading, Counter()), SNIFFED_ROWS)
+    )
 
 
 def check_complete(recipe: Recipe) -> None:
@@ -140,38 +166,24 @@ def check_complete(recipe: Recipe) -> None:
         raise InputError("no training data. Give --data PATH, or add [[data.sources]] to the recipe.")
     if recipe.distill and not recipe.distill.teacher:
         raise InputError("this recipe distils, and has no teacher. Give --teacher MODEL.")
+    for tracker in recipe.train.trackers or ():
+        if find_spec(tracker) is None:
+            raise InputError(f"train.trackers: {tracker} is not installed. Run: pip install {tracker}")
 
 
-def _one_vocabulary(base: ModelRef | None, teacher: ModelRef | None, named: ModelRef | None) -> Vocabulary | None:
+def _one_vocabulary(
+    base: ModelRef | None, teacher: ModelRef | None, named: ModelRef | None, adds_chat: bool
+) -> Vocabulary | None:
+    def of(model: ModelRef) -> Vocabulary:
+        return with_chat_template(model.vocabulary) if adds_chat else model.vocabulary
+
     given = [(role, model) for role, model in (("base", base), ("teacher", teacher), ("--tokenizer", named)) if model]
     for role, model in given[1:]:
         first_role, first = given[0]
-        if model.vocabulary.fingerprint != first.vocabulary.fingerprint:
+        if of(model).fingerprint != of(first).fingerprint:
             mend = "Leave out --tokenizer" if model is named else "Choose a teacher of the base's family"
             raise InputError(
                 f"the {role} {model.name} and the {first_role} {first.name} have different tokenizers, so the same id "
                 f"would mean different text. {mend}."
             )
-    return given[0][1].vocabulary if given else None
-
-
-def _corpora(recipe: Recipe) -> tuple[list[Corpus], list[Corpus]]:
-    data = recipe.data
-    validation = [Corpus(s.name, find_files(s.valid), Reading(s.field or data.field)) for s in data.sources if s.valid]
-    if data.valid:
-        if any(corpus.name == GIVEN_VALID for corpus in validation):
-            raise InputError(f"data.valid is reported as {GIVEN_VALID}, and so is a source. Rename the source.")
-        validation.append(Corpus(GIVEN_VALID, find_files(data.valid), Reading(data.field)))
-    reserved = {file.path.resolve() for corpus in validation for file in corpus.files}
-    training = []
-    for source in data.sources:
-        found: dict[object, DataFile] = {}
-        for file in (file for spec in source.path for file in find_files(spec)):
-            if file.path.resolve() not in reserved:
-                found.setdefault(file.path.resolve(), file)
-        if not found:
-            raise InputError(f"source {source.name}: its files are all validation files. Give other text to --valid.")
-        where = parse_filter(source.where) if source.where else None
-        reading = Reading(source.field or data.field, where, data.min_chars)
-        training.append(Corpus(source.name, list(found.values()), reading))
-    return training, validation
+    return of(given[0][1]) if given else None

@@ -3,6 +3,8 @@
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from alambique import __version__
 from alambique.config.loading import build_recipe, read_table, to_table
@@ -32,8 +34,12 @@ class Request:
     def builtin(self) -> str | None:
         return self.recipe if recipe_file(self.recipe) == FOLDER / f"{self.recipe}.toml" else None
 
+    def table(self) -> dict[str, Any]:
+        """Before the overrides. A built-in recipe's paths start where its user stands."""
+        return read_table(recipe_file(self.recipe), Path() if self.builtin else None)
+
     def new_recipe(self) -> Recipe:
-        return build_recipe(read_table(recipe_file(self.recipe)), self.overrides, self.recipe)
+        return build_recipe(self.table(), self.overrides, self.recipe)
 
     def recipe_for(self, run: RunFolder) -> Recipe:
         """For a run that has started, the stored recipe stands in for its built-in one, which may have been retuned."""
@@ -65,6 +71,8 @@ def check_same_inputs(run: RunFolder, recipe: Recipe) -> Inputs:
         for key in ("base", "teacher", "tokenizer")
         if now[key] and now[key] != before[key]
     ]
+    if now.get("gates") != before.get("gates"):
+        changes.append("a gate's limit, data or model to compare with is not the one that it started with")
     if now["data"] != before["data"]:
         listed = read_json(run.inputs / "files.json")
         check_format(listed.get("format"), FORMAT, run.inputs / "files.json")
@@ -105,6 +113,8 @@ def begin(run: RunFolder, request: Request, inputs: Inputs) -> Opened:
         "settings": identity.settings(inputs.recipe),
         "versions": {"alambique": __version__} | {name: version(name) for name in LIBRARIES},
     }
+    if inputs.criteria.gates:
+        summary["gates"] = [criterion.unevaluated() for criterion in inputs.criteria.gates]
     return Opened(run, inputs, split, vocabulary, summary, resumed=False)
 
 

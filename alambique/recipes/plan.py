@@ -14,6 +14,7 @@ from alambique.distill.store import bytes_per_token
 from alambique.errors import InputError
 from alambique.files import cache_folder, human_size, nearest_existing
 from alambique.models import building
+from alambique.models.chat_tokens import rows_for
 from alambique.models.devices import Precision, choose_device, choose_precision, free_memory, process_memory
 from alambique.models.forward import PLAIN_HEADS
 from alambique.recipes.inputs import Inputs
@@ -52,7 +53,11 @@ class Plan:
 def model_config(inputs: Inputs, vocabulary: Vocabulary | None) -> PreTrainedConfig:
     recipe = inputs.recipe
     if inputs.base:
-        return building.stored_config(inputs.base)
+        config = building.stored_config(inputs.base)
+        if inputs.adds_chat and vocabulary:
+            text = config.get_text_config()
+            text.vocab_size = rows_for(vocabulary, text.vocab_size)
+        return config
     size, end = (vocabulary.size, vocabulary.end) if vocabulary else (recipe.tokenizer.vocab_size, 0)
     return building.fresh_config(recipe.model, size, end, recipe.data.context)
 

@@ -1,19 +1,24 @@
 """`train` and `train --dry-run`. Whatever can be refused without torch is refused before it is imported."""
 
+import gc
 import logging
 import math
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from alambique.config.schema import Recipe
 from alambique.errors import InputError
 from alambique.recipes import opening
+from alambique.recipes.absent import without_absent_inputs
 from alambique.recipes.inputs import Inputs, check_complete, gather
 from alambique.recipes.opening import Request
 from alambique.recipes.remarks import remark_on_outcome
+from alambique.recipes.review import review
 from alambique.runs.folder import ENDED, RunFolder, Summary
+from alambique.runs.heartbeat import Heartbeat
 from alambique.runs.signals import Pause, Signals
 from alambique.runs.team import is_main
 
@@ -26,7 +31,8 @@ def train(request: Request, out: Path, started: float | None = None, pause_minut
     The clock runs from `started`, a `time.monotonic()`; without one, from when data and model are ready.
     """
     run, signals = RunFolder(out), Signals()
-    with signals.installed(), run.owned() if is_main() else nullcontext():
+    heartbeat = Heartbeat(run)
+    with signals.installed(), run.owned() if is_main() else nullcontext(), ExitStack() as at_work:
         try:
             with signals.abandonable():
                 inputs = _inputs(request, run)
@@ -36,7 +42,7 @@ def train(request: Request, out: Path, started: float | None = None, pause_minut
                             f"this run has finished, but {run.model} is gone. Restore it, or choose another --out."
                         )
                     log.info("This run has already ended.")
-                    return _ended(run.summary())
+                    return _ended(run, inputs, run.summary(), signals)
                 opened = opening.reopen(run, inputs) if run.started() else opening.begin(run, request, inputs)
 
                 from alambique.recipes.plan import make_plan, shortages
@@ -51,11 +57,14 @@ def train(request: Request, out: Path, started: float | None = None, pause_minut
                 )
                 if is_main():
                     opening.store(opened)
-                session = Session(opened, plan, signals)
+                    at_work.enter_context(heartbeat.beating())
+                session = Session(opened, plan, signals, heartbeat)
         except Pause:
             return (run.summary() if run.started() else {"steps": 0, "tokens": 0}) | {"status": "paused"}
         pause_after = math.inf if pause_minutes is None else 60 * pause_minutes
-        return _ended(session.train(time.monotonic() if started is None else started, pause_after))
+        summary = session.train(time.monotonic() if started is None else started, pause_after)
+        del session  # the review loads the model that was saved, and needs the room
+        return _ended(run, inputs, summary, signals)
 
 
 def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
@@ -63,6 +72,9 @@ def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
     if run:
         run.check_usable()
     recipe = request.recipe_for(run) if run else request.new_recipe()
+    stated = _mixture_and_gates(recipe)
+    if request.builtin and not (run and run.started()):
+        recipe = without_absent_inputs(recipe, request.table())
     if recipe.data.sources:
         check_complete(recipe)
     else:
@@ -78,7 +90,18 @@ def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
     for shortage in lacking:
         log.warning("On this machine, %s", shortage)
     models = {"base": inputs.base and inputs.base.spec, "teacher": inputs.teacher and inputs.teacher.spec}
-    return asdict(plan) | models | {"minutes": recipe.budget.minutes, "fits": not lacking}
+    return asdict(plan) | models | {"minutes": recipe.budget.minutes, "fits": not lacking} | stated
+
+
+def _mixture_and_gates(recipe: Recipe) -> dict[str, Any]:
+    first = {source.name: source.weight or 0.0 for source in recipe.data.sources}
+    stages = [(0.0, first), *((stage.start, stage.weights) for stage in recipe.data.stages)]
+    mixture = [
+        {"start": start, "shares": {name: weight / sum(weights.values()) for name, weight in weights.items()}}
+        for start, weights in stages
+        if len(first) > 1 and any(weights.values())
+    ]
+    return {"mixture": mixture, "gates": [gate.name for gate in recipe.gates or ()]}
 
 
 def _inputs(request: Request, run: RunFolder) -> Inputs:
@@ -87,7 +110,15 @@ def _inputs(request: Request, run: RunFolder) -> Inputs:
     return opening.check_same_inputs(run, recipe) if run.started() else gather(recipe, {})
 
 
-def _ended(summary: Summary) -> Summary:
-    if summary["status"] == "finished":
-        remark_on_outcome(summary)
+def _ended(run: RunFolder, inputs: Inputs, summary: Summary, signals: Signals) -> Summary:
+    if summary["status"] != "finished" or not is_main():
+        return summary
+    gc.collect()
+    try:
+        # Without gates the review is short, and a signal that comes as the run ends must not undo its exit code.
+        with signals.abandonable() if inputs.criteria.gates else nullcontext():
+            summary = review(run, inputs)
+    except Pause:
+        return summary | {"status": "paused"}
+    remark_on_outcome(summary)
     return summary

@@ -18,6 +18,8 @@ from alambique.recipes import choices, remarks
 from alambique.recipes.opening import Opened
 from alambique.recipes.plan import Plan
 from alambique.runs.folder import Summary
+from alambique.runs.gates import write_gates
+from alambique.runs.heartbeat import Heartbeat
 from alambique.runs.signals import Pause, Signals
 from alambique.runs.state import State
 from alambique.schedules import Schedule
@@ -27,6 +29,7 @@ from alambique.trainer.optimizers import Optimizers
 from alambique.trainer.progress import Display
 from alambique.trainer.step import Gradients
 from alambique.trainer.team import Team
+from alambique.trainer.trackers import Trackers
 
 FORWARDS_PER_STEP = 2.5  # a step costs about three forward passes; erring low reserves more time
 STEADY_STEP = 10  # by when the measured speed says how far a wall-clock budget will go
@@ -37,15 +40,17 @@ log = logging.getLogger(__name__)
 class Session:
     """One invocation's work on a run."""
 
-    def __init__(self, opened: Opened, plan: Plan, signals: Signals) -> None:
+    def __init__(self, opened: Opened, plan: Plan, signals: Signals, heartbeat: Heartbeat) -> None:
         keep_freed_memory()
-        self._opened, self._plan, self._signals = opened, plan, signals
+        self._opened, self._plan, self._signals, self._heartbeat = opened, plan, signals, heartbeat
         self._team = team = Team(choose_device(plan.device), plan.precision)
         self._display = Display(visible=team.rank == 0)
         inputs, vocabulary, recipe = opened.inputs, opened.vocabulary, opened.inputs.recipe
         context = recipe.data.context
         streams = {
-            corpus.name: Stream(Shards(corpus, opened.split.held_out, vocabulary, context), recipe.train.seed)
+            corpus.name: Stream(
+                Shards(corpus, opened.split.held_out, vocabulary, context, recipe.data.pack), recipe.train.seed
+            )
             for corpus in inputs.training
         }
         self._mixture = Mixture(streams, inputs.stages(), recipe.train.batch)
@@ -78,8 +83,10 @@ class Session:
         trainer = Trainer(self._job(), self._opened.run, self._team, self._signals, started)
         if trainer.state.step:
             log.info("Resuming after step %d.", trainer.state.step)
+        names = self._opened.inputs.recipe.train.trackers if self._team.rank == 0 else None
+        self._trackers = Trackers(names or (), self._opened.run.path, self.summary["settings"], trainer.state.step)
         try:
-            with closing(self._mixture), self._display:
+            with closing(self._mixture), closing(self._trackers), self._display:
                 trainer.train(pause_after)
         except Pause:
             self._write(status="paused")
@@ -117,6 +124,8 @@ class Session:
 
     def _on_step(self, line: dict[str, Any], steps_left: int, step_seconds: float) -> None:
         self._display.show(line, steps_left, step_seconds)
+        self._trackers.log(line)
+        self._heartbeat.stepped(step_seconds if steps_left else None)
         inputs, step = self._opened.inputs, line["step"]
         if not self._warned_of_repeats and (step >= STEADY_STEP or not inputs.recipe.budget.minutes):
             planned = line["tokens"] / step * (step + steps_left)
@@ -154,6 +163,7 @@ class Session:
             shutil.rmtree(run.model, ignore_errors=True)  # left by a kill between the model and its summary
             with atomic_folder(run.model) as scratch:
                 self._save(scratch)
+                write_gates(self.summary.get("gates"), scratch)
         kept = state.best if self._opened.inputs.recipe.train.keep == "best" else state.latest
         for name, figures in kept.get("sources", {}).items():
             self.summary["sources"][name] = self.summary["sources"].get(name, {}) | figures
@@ -162,6 +172,7 @@ class Session:
             self.summary["beat_base"] = kept["valid_loss"] < state.baseline["valid_loss"]
         self._write(
             status="finished",
+            reviewed=False,
             seconds=round(trainer.worked(), 3),
             valid_loss=kept["valid_loss"],
             valid_bpb=kept["valid_bpb"],

@@ -1,25 +1,14 @@
 """The model card. Every name that came from a user is escaped, so that it stays text on the Hub's page."""
 
-import json
-import re
 from typing import Any
 
 import yaml
 
 from alambique.files import read_json
 from alambique.models.resolve import ADAPTER_CONFIG
+from alambique.release.card_results import gate_section, gate_warning, score_section
 from alambique.release.contents import Contents
-
-
-def text(value: object) -> str:
-    """One line that Markdown and HTML both show as it is written."""
-    line = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//))", r"\\\1", line)
-
-
-def literal(value: str) -> str:
-    """A Python string that cannot end its code fence."""
-    return json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")
+from alambique.release.escaping import literal, text
 
 
 def model_card(contents: Contents) -> str:
@@ -27,7 +16,10 @@ def model_card(contents: Contents) -> str:
         f"---\n{yaml.safe_dump(_metadata(contents), allow_unicode=True, sort_keys=False)}---",
         f"# {contents.name} {contents.version}",
         _introduction(contents),
+        *gate_warning(contents.gates),
         *_figures(contents),
+        *score_section(contents.scores, contents.summary),
+        *gate_section(contents.gates),
         "## Use",
         *_usage(contents),
         *_training(contents),
@@ -82,9 +74,6 @@ def _figures(contents: Contents) -> list[str]:
         (f"Validation, source {text(name)}", source["valid_loss"], source["valid_bpb"])
         for name, source in summary["sources"].items()
         if "valid_loss" in source
-    ]
-    rows += [
-        (f"{text(score['data'])} ({score['n']:,} documents)", score["loss"], score["bpb"]) for score in contents.scores
     ]
     table = ["| Text | Loss (nats a token) | Bits per byte |", "| --- | --- | --- |"]
     table += [f"| {label} | {loss:.4f} | {bpb:.4f} |" for label, loss, bpb in rows]

@@ -16,6 +16,7 @@ from alambique.release.gguf import check_exportable
 from alambique.release.licences import Licence, choose_licence
 from alambique.release.versions import check_version
 from alambique.runs.folder import Summary
+from alambique.runs.gates import Verdict, edits, objections, read_gates
 
 Format = Literal["adapter", "transformers", "gguf", "gguf-adapter"]
 Quant = Literal["q8_0", "f16"]
@@ -49,6 +50,7 @@ class Contents:
     recipe: Recipe | None
     summary: Summary
     scores: list[dict[str, Any]]
+    gates: list[Verdict]
 
     @property
     def gguf_name(self) -> str:
@@ -66,6 +68,13 @@ class Contents:
 def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
     recipe, summary = (model.run.recipe(), model.run.summary()) if model.run else (None, {})
     version = _check_labels(wishes, recipe)
+    gates = read_gates(model.folder, model.run)
+    if recipe and (edited := edits(recipe, summary)):
+        if not wishes.force:
+            raise AlambiqueError(f"gates are fixed when a run starts, but in its recipe.toml {edited[0]}. Undo that.")
+        recipe = recipe.model_copy(update={"gates": None})  # the card and gates.json have the true ones
+    if (failed := objections(gates)) and not wishes.force:
+        raise AlambiqueError(f"{'; '.join(failed)}. --force releases it all the same, and its card will say so.")
     formats = _formats(model.check_model(), wishes.formats)
     if {"gguf", "gguf-adapter"} & set(formats):
         check_exportable(model.base.folder)
@@ -80,7 +89,9 @@ def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
         )
     name = wishes.name or _plain_name((wishes.repo or model.name).rpartition("/")[2])
     scores = model.run.scores() if model.run else []
-    return Contents(model, base, name, version, wishes.repo, formats, wishes.quant, licence, recipe, summary, scores)
+    return Contents(
+        model, base, name, version, wishes.repo, formats, wishes.quant, licence, recipe, summary, scores, gates
+    )
 
 
 def check_recipe(recipe: Recipe, wishes: Wishes) -> dict[str, Any]:

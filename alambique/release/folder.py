@@ -13,6 +13,7 @@ from alambique.release import gguf
 from alambique.release.card import model_card
 from alambique.release.checksums import write_checksums
 from alambique.release.contents import Contents, Wishes, decide_contents
+from alambique.runs.gates import write_gates
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
 
@@ -30,6 +31,7 @@ def release(model: ModelRef, out: Path, wishes: Wishes, dry_run: bool = False) -
             (folder / "recipe.toml").write_bytes(to_toml(recipe).encode())
             if model.run.log_file.exists():
                 shutil.copyfile(model.run.log_file, folder / "log.jsonl")
+        write_gates(contents.gates, folder)
         (folder / "LICENSE").write_bytes(contents.licence.text)
         if contents.licence.notice:
             (folder / "NOTICE").write_bytes(contents.licence.notice)

@@ -5,7 +5,7 @@ from typing import Any
 from alambique.config.locations import rewrite
 from alambique.config.schema import Recipe
 
-FREE_KEYS = {"train.micro_batch", "train.checkpoint_steps", "train.checkpoint_minutes", "train.device"}
+FREE_KEYS = {f"train.{key}" for key in ("micro_batch", "checkpoint_steps", "checkpoint_minutes", "device", "trackers")}
 LOCATION = "(given)"  # locations may change; what they hold is compared by fingerprint
 
 FileList = dict[str, list[tuple[str, str]]]  # group of files to (name, SHA-256) in reading order
@@ -20,13 +20,17 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     for section, keys in table.items():
         if isinstance(keys, dict):
             found |= {f"{section}.{key}": value for key, value in keys.items()}
+    for gate in table.get("gates", []):
+        found |= {f"gates.{gate['name']}.{key}": value for key, value in gate.items() if key != "name"}
     switches = {f"[{name}]": "on" for name in ("lora", "distill") if name in table}
     return switches | {key: value for key, value in found.items() if key not in FREE_KEYS}
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def show(values: dict[str, Any], key: str) -> Any:
-        return values.get(key, "off" if key.startswith("[") else "the default")
+        return values.get(
+            key, "off" if key.startswith("[") else "absent" if key.startswith("gates.") else "the default"
+        )
 
     keys = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
     return [f"{key} was {show(before, key)} and is now {show(now, key)}" for key in keys]

@@ -55,13 +55,16 @@ class _FastLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or not _is_plain_call(kwargs) or not _is_plain_layer(self, hidden_states):
             return super().forward(hidden_states, *args, **kwargs)
-        return _forward(self, hidden_states, *kwargs["position_embeddings"])
+        cos, sin = kwargs["position_embeddings"]
+        return _forward(self, hidden_states, cos, sin, kwargs.get("lengths"))
 
 
 def _is_plain_call(kwargs: dict[str, Any]) -> bool:
-    """No mask, no cache, nothing unknown, and the same positions in every row."""
+    """No cache, nothing unknown, and either packed rows or no mask and the same positions in every row."""
     given = {name for name, value in kwargs.items() if value is not None}
     harmless = {"position_ids", "use_cache", "output_hidden_states", "num_items_in_batch"}
+    if "lengths" in given:  # which say all that the mask says
+        return given - harmless - {"attention_mask"} == {"position_embeddings", "lengths"}
     return given - harmless == {"position_embeddings"} and len(kwargs["position_embeddings"][0]) == 1
 
 
@@ -86,8 +89,8 @@ def _head_norms(attention: Any) -> list[Any]:
     return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
 
 
-def _forward(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [batch, length, hidden]; `cos` and `sin` are [1, length, head size]."""
+def _forward(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, lengths: list[int] | None) -> Tensor:
+    """`x` is [batch, length, hidden]; `cos` and `sin` are [1, length, head size], or [batch, …] with `lengths`."""
     attention, mlp, config, dtype = layer.self_attn, layer.mlp, layer.self_attn.config, product_dtype(x)
     first, second, head_norms = layer.input_layernorm, layer.post_attention_layernorm, _head_norms(attention)
     eps = head_norms[0].variance_epsilon if head_norms else 0.0
@@ -96,6 +99,11 @@ def _forward(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     x, normed = add_and_norm(x, None, first.weight, first.variance_epsilon, dtype)
     qkv = project(normed, attention.q_proj, attention.k_proj, attention.v_proj)
-    update = project(attend(qkv, norms, cos[0], sin[0], heads), attention.o_proj)
+    if lengths is None:
+        mixed = attend(qkv, norms, cos[0], sin[0], heads)
+    else:
+        stretches = zip(*(tensor.flatten(0, 1).split(lengths) for tensor in (qkv, cos, sin)), strict=True)
+        mixed = torch.cat([attend(part[None], norms, c, s, heads) for part, c, s in stretches], 1)
+    update = project(mixed.view(*x.shape[:2], -1), attention.o_proj)
     x, normed = add_and_norm(x, update, second.weight, second.variance_epsilon, dtype)
     return x + project(swiglu(project(normed, mlp.gate_proj, mlp.up_proj)), mlp.down_proj)

@@ -1,0 +1,61 @@
+"""What every task comes down to: an exam of items, read without torch, and a model's marks on each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from alambique.models.resolve import ModelRef
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+MAX_WINDOW = 2048  # attention over a model's whole advertised context would take hours on a CPU
+MAX_ITEM_TOKENS = 8192
+
+
+class Examinee:
+    """A model, whose weights are loaded when the first exam needs them and then serve all the others."""
+
+    def __init__(self, model: ModelRef) -> None:
+        self.model = model
+        self.context = min(model.context or MAX_WINDOW, MAX_ITEM_TOKENS)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        from alambique.models.devices import choose_device
+
+        return choose_device()
+
+    @property
+    def batch_tokens(self) -> int:
+        return 2048 if self.device.type == "cpu" else 8192
+
+    @cached_property
+    def network(self) -> "PreTrainedModel":
+        from alambique.models.building import frozen_model, quieten
+        from alambique.models.devices import keep_freed_memory
+
+        quieten()
+        keep_freed_memory()
+        return frozen_model(self.model, self.device)
+
+
+@dataclass(frozen=True)
+class Marks:
+    earned: np.ndarray  # by item: 1 or 0, or its bits; NaN where it is too long for the model
+    sizes: np.ndarray | None = None  # by item, the bytes that its bits are divided by
+    chance: float = 0.0
+    figures: dict[str, Any] = field(default_factory=dict)  # go into the result as they are
+    remarks: dict[str, int] = field(default_factory=dict)  # counts of scored items that a reader should know of
+
+
+@dataclass(frozen=True)
+class Exam:
+    texts: list[str]  # by item: what would give it away, had the model been trained on it
+    fingerprint: str
+    mark: Callable[[Examinee], Marks]
+    skipped: dict[str, int] = field(default_factory=dict)  # rows that are no item, by cause

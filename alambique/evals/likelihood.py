@@ -1,0 +1,82 @@
+"""Log-likelihoods of a question's options in one pass: each option sees the question, and no other option."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from alambique.data.shards import IGNORE
+from alambique.data.windows import ScoringSet
+from alambique.errors import AlambiqueError
+from alambique.evals.choices import Tree
+from alambique.evals.exam import Examinee
+from alambique.evals.progress import Progress
+from alambique.evals.scoring import document_nats
+from alambique.models.forward import PLAIN_HEADS, output_layer
+from alambique.trainer.head import token_losses
+
+PADDING = -1  # as a branch; the question is branch 0
+
+
+def option_likelihoods(examinee: Examinee, trees: Sequence[Tree]) -> list[np.ndarray]:
+    """[options] for each question, in nats."""
+    network, found = examinee.network, dict[int, np.ndarray]()
+    waiting = sorted(range(len(trees)), key=lambda index: _length(trees[index]))
+    progress = Progress(len(trees), "questions")
+    while waiting:
+        longest = _length(trees[waiting[-1]])
+        count = max(1, examinee.batch_tokens // longest)  # alike in length, so little is padding
+        taken, waiting = waiting[-count:], waiting[:-count]
+        score = _together if _can_share(network, longest, examinee.context) else _apart
+        nats = score(examinee, [trees[index] for index in taken])
+        if not np.isfinite(nats).all():
+            raise AlambiqueError(f"{examinee.model.name} gives losses that are not finite. Its weights are damaged.")
+        ends = np.cumsum([len(trees[index][1]) for index in taken])
+        found |= dict(zip(taken, np.split(-nats, ends[:-1]), strict=True))
+        progress.advance(len(taken))
+    return [found[index] for index in range(len(trees))]
+
+
+def _length(tree: Tree) -> int:
+    return len(tree[0]) + sum(len(option) - 1 for option in tree[1])
+
+
+def _can_share(network: PreTrainedModel, length: int, context: int) -> bool:
+    """Only where a mask of ours is known to be obeyed, and to leave out nothing that the model's own would do."""
+    config = network.config
+    reach = min(getattr(config, "sliding_window", None) or context, context)
+    reach = min(reach, getattr(config, "original_max_position_embeddings", None) or reach)
+    return config.model_type in PLAIN_HEADS and config._attn_implementation == "sdpa" and length <= reach
+
+
+@torch.no_grad()
+def _together(examinee: Examinee, trees: Sequence[Tree]) -> np.ndarray:
+    network, device, width = examinee.network, examinee.device, max(map(_length, trees))
+    lines, read_at, labels, sizes = [], [], [], []
+    for number, (stem, options) in enumerate(trees):
+        line = [(token, position, 0) for position, token in enumerate(stem)]
+        for branch, option in enumerate(options, 1):
+            places = [len(stem) - 1, *range(len(line), len(line) + len(option) - 1)]
+            read_at += [number * width + place for place in places]
+            line += [(token, position, branch) for position, token in enumerate(option[:-1], len(stem))]
+            labels += option
+            sizes.append(len(option))
+        lines.append(line + [(0, 0, PADDING)] * (width - len(line)))
+    ids, positions, branches = torch.tensor(lines, device=device).unbind(2)  # [questions, width] each
+    seen = (branches[:, None, :] == 0) | (branches[:, None, :] == branches[:, :, None])
+    mask = seen.tril()[:, None]
+    states = network.base_model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False)
+    hidden = states.last_hidden_state.flatten(0, 1)[read_at]
+    losses = token_losses(output_layer(network), hidden, torch.tensor(labels, device=device)).cpu().double().numpy()
+    return np.add.reduceat(losses, np.cumsum([0, *sizes[:-1]]))
+
+
+def _apart(examinee: Examinee, trees: Sequence[Tree]) -> np.ndarray:
+    rows = [
+        (np.array([*stem, *option[:-1]]), np.array([IGNORE] * (len(stem) - 1) + option))
+        for stem, options in trees
+        for option in options
+    ]
+    scored = ScoringSet(rows, list(range(len(rows))), [0] * len(rows))
+    return document_nats(examinee.network, scored, examinee.device, examinee.batch_tokens)

@@ -1,0 +1,70 @@
+"""Greedy replies to many prompts, in batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from alambique.evals.exam import Examinee
+from alambique.evals.progress import Progress
+
+MAX_ROWS = 32
+LEAD = 4  # tokens of the prompt that a reply is decoded after, since SentencePiece drops the space that starts a text
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ended: bool  # by itself, and not at the limit
+
+
+def greedy_replies(
+    examinee: Examinee, prompts: Sequence[list[int]], max_tokens: int, enough: Callable[[str], Any] | None = None
+) -> list[Reply]:
+    """A reply ends at an end token, once its text is `enough`, at `max_tokens`, or where the context does."""
+
+    def room(index: int) -> int:
+        return min(max_tokens, examinee.context + 1 - len(prompts[index]))
+
+    found: dict[int, Reply] = {}
+    progress = Progress(len(prompts), "replies")
+    for limit, alike in groupby(sorted(range(len(prompts)), key=lambda index: len(prompts[index])), room):
+        waiting = list(alike)
+        while waiting:
+            count = max(1, min(MAX_ROWS, 4 * examinee.batch_tokens // (len(prompts[waiting[-1]]) + limit)))
+            taken, waiting = waiting[-count:], waiting[:-count]
+            found |= dict(zip(taken, _reply(examinee, [prompts[i] for i in taken], limit, enough), strict=True))
+            progress.advance(len(taken))
+    return [found[index] for index in range(len(prompts))]
+
+
+def _reply(
+    examinee: Examinee, prompts: list[list[int]], limit: int, enough: Callable[[str], Any] | None
+) -> list[Reply]:
+    network, vocabulary, width = examinee.network, examinee.model.vocabulary, max(map(len, prompts))
+    stated = network.generation_config.eos_token_id
+    ends = {vocabulary.end, *(stated if isinstance(stated, list) else [stated])} - {None}
+
+    def read(prompt: list[int], written: list[int]) -> Reply:
+        stop = next((place for place, token in enumerate(written) if token in ends), len(written))
+        text = vocabulary.decode(prompt[-LEAD:] + written[:stop])[len(vocabulary.decode(prompt[-LEAD:])) :]
+        return Reply(text, stop < len(written) or bool(enough and enough(text)))
+
+    def done(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([reply.ended for reply in map(read, prompts, ids[:, width:].tolist())], device=ids.device)
+
+    # Replaced, not merged: the model's own defaults might sample, or penalise repeats.
+    network.generation_config = GenerationConfig(
+        max_new_tokens=limit, eos_token_id=sorted(ends), pad_token_id=vocabulary.end
+    )
+    ids = torch.tensor([[vocabulary.end] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    output = network.generate(
+        input_ids=ids.to(examinee.device),
+        attention_mask=mask.to(examinee.device),
+        stopping_criteria=[done] if enough else [],
+    )
+    return list(map(read, prompts, output[:, width:].tolist()))

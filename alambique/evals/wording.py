@@ -1,0 +1,65 @@
+"""Results in words, for the terminal and the card alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Result = dict[str, Any]
+
+MORE_FIGURES = {
+    "accuracy_norm": "{:.1%} with likelihoods divided by length",
+    "macro_f1": "macro-F1 {:.3f}",
+    "brier": "Brier score {:.3f}",
+    "calibration_error": "calibration error {:.3f}",
+    "fertility": "{:.2f} tokens a word",
+    "match": "matched as {}",
+    "shots": "{}-shot",
+}
+
+
+def metric_of(result: Result) -> str:
+    return next(key for key in ("bpb", "accuracy", "score") if key in result)
+
+
+def shown(value: float, metric: str, signed: bool = False) -> str:
+    sign = "+" if signed else ""
+    if metric == "accuracy":
+        return f"{100 * value:+.1f} points" if signed else f"{value:.1%}"
+    return f"{value:{sign}.4f}"
+
+
+def figure(result: Result) -> str:
+    metric = metric_of(result)
+    return shown(result[metric], metric) + (" bits per byte" if metric == "bpb" else "")
+
+
+def interval(result: Result, metric: str, signed: bool = False) -> str:
+    low, high = (shown(end, metric, signed) for end in result.get("interval") or (0, 0))
+    return f"{low.removesuffix(' points')} to {high}" if result.get("interval") else ""
+
+
+def leak(found: dict[str, Any]) -> str:
+    part = "" if found["complete"] else ", as far as it could be read"
+    return f"{found['items']:,} of {found['n']:,} leaked ({found['share']:.1%} of the text is in training{part})"
+
+
+def comparison(result: Result) -> str:
+    other, metric = result["against"], metric_of(result)
+    span = f" (95% interval {span})" if (span := interval(other, metric, signed=True)) else ""
+    shared = f", on the {other['n']:,} items that fit both" if other.get("n", result["n"]) != result["n"] else ""
+    difference, theirs = shown(other["difference"], metric, signed=True), shown(other[metric], metric)
+    return f"{difference} against {other['model']}'s {theirs}{span}{shared}: {other['verdict']}"
+
+
+def details(result: Result) -> Iterator[str]:
+    """What else a reader of the figure should know."""
+    if result["task"] == "suite":
+        yield "the mean of its tasks' (accuracy - chance) / (1 - chance)"
+    if result["task"] == "decisions":
+        yield f"chance-corrected {result['chance_corrected']:.3f}"
+    yield from (words.format(result[key]) for key, words in MORE_FIGURES.items() if result.get(key))
+    if found := result.get("languages"):
+        yield "replies by language: " + ", ".join(f"{language} {count:,}" for language, count in found.items())
+    yield from (f"{count:,} {cause}, not scored" for cause, count in result.get("skipped", {}).items())
+    yield from (f"{count:,} {cause}" for cause, count in result.get("remarks", {}).items())
+    if result.get("leak"):
+        yield leak(result["leak"])

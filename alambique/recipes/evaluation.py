@@ -1,0 +1,37 @@
+"""`alambique eval`: tasks and a suite, for one model or against another, with the leak check."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from alambique.config.loading import build_suite, read_table
+from alambique.config.schema import Task
+from alambique.errors import InputError
+from alambique.evals.tasks import Result, read_papers, result_of, sit, suite_result
+from alambique.models.resolve import resolve
+from alambique.recipes.leaks import find_leaks
+
+
+def evaluate(
+    spec: str, tasks: Sequence[Task], suite_file: Path | None, against: str | None, limit: int | None, save: bool
+) -> list[Result]:
+    suite = build_suite(read_table(suite_file, needs_format=False), str(suite_file)) if suite_file else None
+    model, other = resolve(spec).check_model(), resolve(against).check_model() if against else None
+    if save and not model.run:
+        raise InputError(f"--save adds results to a run, and {spec} is not one. Leave it out.")
+    wanted = [
+        task.model_copy(update={"limit": min(filter(None, (task.limit, limit)), default=None)})
+        for task in (*tasks, *(suite.tasks if suite else ()))
+    ]
+    papers = read_papers(wanted, model.run.recipe().data.field if model.run else None)
+    ours, theirs = sit(model, papers), sit(other, papers) if other else None
+    leaks = find_leaks(model, [paper.exam.texts for paper in papers])
+    results = [
+        result_of(sitting, theirs[index] if theirs else None) | {"leak": leaks[index]}
+        for index, sitting in enumerate(ours)
+    ]
+    if suite and suite_file:
+        mean = suite_result(suite.name or suite_file.name, ours[len(tasks) :], theirs and theirs[len(tasks) :])
+        results += [mean] if mean else []
+    if save and model.run:
+        model.run.add_scores(results)
+    return results

@@ -1,0 +1,127 @@
+import json
+from decimal import Decimal
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alambique.evals.exam import Examinee
+from alambique.evals.last_word import wrote
+from alambique.evals.matching import MATCHES, final_number, likeliest_match
+from alambique.evals.replies import greedy_replies
+from alambique.models.resolve import resolve
+from tests.commands import alambique, refused, sets
+from tests.corpora import SUBJECTS, documents, write_rows
+
+ANSWERS = {"Quantos limões?": "São 42.", "Quem?": '{"nome": "João", "n": 1}', "Onde?": "na praça"}
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory, tiny_recipe):
+    """A model that knows ANSWERS by heart, as conversations."""
+    folder = tmp_path_factory.mktemp("taught")
+    rows = [chat(f"{n % 50} {asked}", answer) for n in range(50) for asked, answer in ANSWERS.items()]
+    data = write_rows(folder / "chats.jsonl", rows)
+    settings = sets("data.context=64", "data.pack=true", "train.valid_steps=100")
+    alambique("train", tiny_recipe, "--data", data, "--steps", 100, *settings, "--out", folder / "run")
+    return folder / "run"
+
+
+def chat(asked, answer):
+    return {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]}
+
+
+def scored(model, flag, rows, tmp_path, *more):
+    (result,) = alambique("eval", model, flag, write_rows(tmp_path / "e.jsonl", rows), *more, "--json").json["results"]
+    return result
+
+
+def test_batched_replies_are_those_of_transformers_one_at_a_time(trained):
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(trained / "model"), resolve(str(trained))
+    prompts = [found.vocabulary.encode(text)[: 3 + 8 * n] for n, text in enumerate(documents(8, 5, sentences=9))]
+    for prompt, reply in zip(prompts, greedy_replies(Examinee(found), prompts, 12), strict=True):
+        alone = model.generate(torch.tensor([prompt]), max_new_tokens=min(12, 65 - len(prompt)), do_sample=False)
+        assert reply.text == found.vocabulary.decode(alone[0, len(prompt) :].tolist())
+
+
+def test_the_last_word_must_be_the_whole_word(trained, tmp_path):
+    start = [f"{subject} vendeu um pão em São" for subject in SUBJECTS]
+    assert scored(trained, "--last-word", [f"{text} Paulo.”" for text in start], tmp_path)["accuracy"] == 1
+    calame = [{"sentence": text, "last_word": word} for text in start for word in ("Paulo", "Pau", "paulo", "Paulos")]
+    result = scored(trained, "--last-word", [*calame, {"sentence": "pão " * 99, "last_word": "x"}], tmp_path)
+    assert (result["accuracy"], result["n"], result["skipped"]) == (0.25, 32, {"too long": 1})
+    assert "line 1" in refused("eval", trained, "--last-word", write_rows(tmp_path / "w.jsonl", ["Só."]))
+
+
+@pytest.mark.parametrize(
+    ("reply", "ending", "right"),
+    [
+        (" casa, e", " casa", True),
+        (" casamento", " casa", False),
+        ("casa ", " casa", False),
+        (" chamá-lo.", " chamá", False),
+        (" d'água", " d'água", True),
+        ("", " casa", False),
+    ],
+)
+def test_words_end_where_readers_end_them(reply, ending, right):
+    assert wrote(reply, ending) is right
+
+
+def test_answers_match_as_text_as_numbers_and_as_json(taught, tmp_path):
+    def accuracy(asked, answers, match):
+        result = scored(taught, "--answers", [{"question": f"7 {asked}", "answer": a} for a in answers], tmp_path)
+        assert (result["match"], result["chance"], result["remarks"]) == (match, 0, {})
+        return result["accuracy"]
+
+    assert accuracy("Onde?", ["na praça", "na pra"], "exact") == 0.5
+    assert accuracy("Quantos limões?", ["6 * 7 = 42\n#### 42", 42, "42 + 1\n#### 43", "4"], "number") == 0.5
+    assert accuracy("Quem?", [{"n": 1, "nome": "João"}, '{"nome":"João","n":true}'], "json") == 0.5
+    assert scored(taught, "--answers", [chat("7 Onde?", "na praça")], tmp_path)["accuracy"] == 1
+    file = write_rows(tmp_path / "n.jsonl", [{"question": "Onde?", "answer": "aqui"}])
+    assert "line 1: its answer holds no number" in refused("eval", taught, "--answers", file, "--match", "number")
+
+
+def test_reply_language_is_that_of_the_reply(taught, tmp_path):
+    rows = [{"prompt": "7 Onde?", "language": language} for language in ("pt-BR", "Português", "en")]
+    result = scored(
+        taught, "--reply-language", [*rows, chat("8 Onde?", "In the square.")], tmp_path, "--language", "pt"
+    )
+    assert (result["accuracy"], result["languages"]) == (0.75, {"pt": 4})
+    assert "no language is expected" in refused("eval", taught, "--reply-language", tmp_path / "e.jsonl")
+    assert "unknown language 'xx'" in refused(
+        "eval", taught, "--reply-language", tmp_path / "e.jsonl", "--language", "xx"
+    )
+
+
+@given(st.decimals(-(10**9), 10**9, places=2))
+def test_a_final_number_is_read_in_both_conventions(number):
+    english = f"{number:,}"
+    for written in (english, english.translate(str.maketrans(",.", ".,")), str(number)):
+        assert final_number(f"De 3 a 5 dias dá R$ {written}.") == {number}
+        assert final_number(f"#### {written}\nPergunta 2") == {number}
+
+
+def test_numbers_that_only_look_signed_or_grouped():
+    assert final_number("páginas 10-12") == {12}
+    assert final_number("1,500") == {1500, Decimal("1.5")}
+    assert final_number("0.500") == {Decimal("0.5")}
+    assert final_number("nada") == set()
+    assert likeliest_match(["42", "na praça"]) == likeliest_match(["[nota]"]) == "exact"
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+)
+
+
+@given(values, values)
+def test_json_matches_by_value_whatever_its_layout(one, other):
+    reply = f"Aqui está:\n```json\n{json.dumps([one], indent=2, sort_keys=True, ensure_ascii=False)}\n```"
+    assert MATCHES["json"](reply, json.dumps([one]))
+    same = json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
+    assert MATCHES["json"](reply, json.dumps([other])) is same
+    assert not MATCHES["json"]("[" * 100_000, json.dumps([one]))

@@ -1,0 +1,49 @@
+import re
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alambique.evals import overlap
+from tests.commands import alambique, summary_of
+from tests.corpora import documents, write_rows
+
+FOREIGN = [f"Nothing like this sentence number {n} stands anywhere in the training text at all." for n in range(3)]
+texts = st.lists(st.sampled_from(["Pão", "pão,", "— mel", "“mel”"]), min_size=1, max_size=14).map(" ".join)
+
+
+@given(st.lists(texts, min_size=1, max_size=4), texts)
+def test_hashed_overlap_is_that_of_sets_of_words(items, training):
+    def runs(text):
+        words = re.findall(r"\w+", text.lower())
+        return [tuple(words[n : n + 8]) for n in range(len(words) - 7)] or [tuple(words)]
+
+    expected = [sum(run in runs(training) for run in runs(item)) / len(runs(item)) for item in items]
+    assert overlap.overlaps(items, [training]).tolist() == pytest.approx(expected)
+
+
+def test_results_show_what_a_run_and_its_base_were_trained_on(tiny_recipe, tmp_path):
+    first, second = documents(40, seed=7), documents(40, seed=8)
+    valid = write_rows(tmp_path / "v.jsonl", [first[0].upper(), *FOREIGN])
+    data = write_rows(tmp_path / "a.jsonl", first)
+    printed = alambique("train", tiny_recipe, "--data", data, "--valid", valid, "--out", tmp_path / "a").out
+    assert "Validation set valid: 1 of 4 leaked" in printed
+    assert summary_of(tmp_path / "a")["leaks"]["valid"]["items"] == 1
+    more = "--data", write_rows(tmp_path / "b.jsonl", second), "--valid", valid, "--base", tmp_path / "a"
+    alambique("train", tiny_recipe, *more, "--out", tmp_path / "b")
+    test = write_rows(tmp_path / "t.jsonl", [first[1], second[1], *FOREIGN])
+
+    def leak(model):
+        return alambique("eval", model, "--text", test, "--json").json["results"][0]["leak"]
+
+    assert (leak(tmp_path / "a")["items"], leak(tmp_path / "b")["items"]) == (1, 2)
+    write_rows(data, first[:9])
+    assert (leak(tmp_path / "b")["items"], leak(tmp_path / "b")["complete"]) == (1, False)
+    assert leak(tmp_path / "a") is None
+    shutil.copytree(tmp_path / "b" / "model", tmp_path / "moved")
+    assert "Leaks were not checked" in alambique("eval", tmp_path / "moved", "--text", test).out
+
+
+def test_documents_that_were_held_out_are_no_leak(trained):
+    assert summary_of(trained)["leaks"]["corpus"]["items"] == 0
