@@ -26,10 +26,11 @@ SHARD_BYTES = 500_000_000  # a shard is held in memory until it is written
 
 _ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
+_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 # With any of these, the adapted weight is not W + scale · B·A.
 _VARIANTS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication",
-    "target_parameters", "trainable_token_indices", "arrow_config", "kasa_config", "monteclora_config",
+    "target_parameters", "arrow_config", "kasa_config", "monteclora_config",
 )  # fmt: skip
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -65,6 +66,7 @@ class Adapter:
     alpha: float = 0.0
     updates: dict[str, Update] = field(default_factory=dict)
     replaced: dict[str, Stored] = field(default_factory=dict)  # trained whole: modules_to_save, biases
+    rows: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)  # trainable tokens: ids and their rows
 
 
 def _list_file(path: Path) -> dict[str, Stored]:
@@ -138,9 +140,13 @@ def read_adapter(adapter: Path, model: Path, base: dict[str, Stored]) -> Adapter
             raise InputError(f"{path} expects {name} of shape {shape}, which {there} in {model}. Use its own base.")
 
     factors: dict[str, dict[str, Tensor]] = {}
-    replaced = {}
+    replaced, rows = {}, {}
     for key, stored in _list_file(path).items():
         name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if name.endswith(_ROWS):
+            target = name.removesuffix(_ROWS) + ".weight"
+            rows[target] = _token_ids(config, path, stored, target, base), stored.read().float()
+            continue
         if factor := _FACTOR.fullmatch(name):
             side, tensor = factor["side"], stored.read().float()
             if factor["embedding"]:  # an embedding's update is (B·A)ᵀ = Aᵀ·Bᵀ
@@ -162,13 +168,29 @@ def read_adapter(adapter: Path, model: Path, base: dict[str, Stored]) -> Adapter
         updates[f"{module}.weight"] = Update(a, b, _scale(config, module, rank=a.shape[0]))
     if not updates:
         raise InputError(f"{path} holds no LoRA weights. Restore the file.")
-    return Adapter(config.get("lora_alpha", 8), updates, replaced)
+    return Adapter(config.get("lora_alpha", 8), updates, replaced, rows)
+
+
+def _token_ids(config: dict[str, Any], path: Path, rows: Stored, target: str, base: dict[str, Stored]) -> list[int]:
+    """Which rows of the base's tensor `target` the adapter's `rows` replace."""
+    ids: Any = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((found for layer, found in ids.items() if target.endswith(f"{layer}.weight")), None)
+    fits = target in base and isinstance(ids, list) and rows.shape == (len(ids), *base[target].shape[1:])
+    if fits and all(isinstance(token, int) and 0 <= token < base[target].shape[0] for token in ids):
+        return ids
+    raise InputError(
+        f"{path}: its rows for {target} do not fit trainable_token_indices and the base. Use its own base."
+    )
 
 
 def _merge(name: str, stored: Stored, lora: Adapter) -> Tensor:
     weight = lora.replaced.get(name, stored).read().float()
     if update := lora.updates.get(name):
         weight.addmm_(update.b, update.a, alpha=update.scale)
+    if name in lora.rows:
+        ids, rows = lora.rows[name]
+        weight[ids] = rows
     return weight
 
 
@@ -218,4 +240,6 @@ def write_merged(model: Path, adapter: Path, out: Path) -> None:
         if (model / file).is_file():
             config = read_json(model / file)
             config.pop("_name_or_path", None)  # often a local path
+            if lora.rows and isinstance(note := config.get("adapted_vocabulary"), dict):
+                note["new_ids"] = [config.get("vocab_size")] * 2  # they are trained now
             write_json(out / file, config)

@@ -85,7 +85,7 @@ def write_adapter(base: Path, adapter: Path, out: Path, *, name: str) -> None:
     stored = list_tensors(base)
     slots = find_slots(base, architecture, stored)
     lora = read_adapter(adapter, base, stored)
-    if beyond := sorted(lora.replaced.keys() | (lora.updates.keys() & {EMBEDDING})):
+    if beyond := sorted(lora.replaced.keys() | lora.rows.keys() | (lora.updates.keys() & {EMBEDDING})):
         raise InputError(
             f"{adapter} changes {beyond[0]}, and a GGUF adapter is written for LoRA on linear layers only. "
             "Release the merged model with --format gguf."

@@ -1,0 +1,86 @@
+"""Write the adapted model as a plain transformers folder, with the original's terms and a note of what changed."""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from alambique.data.vocabulary import Vocabulary
+from alambique.files import read_json, write_json
+from alambique.models.resolve import ModelRef
+
+KEY = "adapted_vocabulary"  # in config.json. lora/adapter.py reads which rows are new from it
+CONFIGS = ("config.json", "generation_config.json")
+TERMS = re.compile(r"(NOTICE|COPYING|(MODEL[-_])?LICEN[CS]E([-_]\w+)?)(\.md|\.txt|\.rst)?", re.IGNORECASE)
+
+
+def named_ids(model: ModelRef) -> Iterator[int]:
+    """The ids that the model's settings name: where a text begins and ends, what pads it, what is suppressed."""
+
+    def walk(settings: dict[str, Any]) -> Iterator[int]:
+        for key, value in settings.items():
+            if isinstance(value, dict):
+                yield from walk(value)
+            elif _names_ids(key):
+                yield from _flat(value)
+
+    for name in CONFIGS:
+        if (model.folder / name).is_file():
+            yield from walk(read_json(model.folder / name))
+
+
+def _names_ids(key: str) -> bool:
+    return key.endswith("_token_id") or key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+
+
+def _flat(value: Any) -> list[int]:
+    if isinstance(value, list):
+        return [token for item in value for token in _flat(item)]
+    return [value] if isinstance(value, int) and value >= 0 else []
+
+
+def write_settings(
+    model: ModelRef, out: Path, vocabulary: Vocabulary, moved: Mapping[int, int], first_new: int
+) -> None:
+    def renumbered(value: Any, is_id: bool = False) -> Any:
+        if isinstance(value, dict):
+            sized = {"vocab_size": vocabulary.size} if "vocab_size" in value else {}
+            return {key: renumbered(inner, _names_ids(key)) for key, inner in value.items()} | sized
+        if isinstance(value, list):
+            return [renumbered(item, is_id) for item in value]
+        return moved.get(value) if is_id and isinstance(value, int) else value
+
+    note = {"format": 1, "base": model.name, "revision": model.revision, "new_ids": [first_new, vocabulary.size]}
+    for name in CONFIGS:
+        if (model.folder / name).is_file():
+            settings = renumbered(read_json(model.folder / name))
+            settings.pop("_name_or_path", None)  # often a local path
+            write_json(
+                out / name, settings | ({"vocab_size": vocabulary.size, KEY: note} if name == CONFIGS[0] else {})
+            )
+    vocabulary.save(out)
+    if (templates := model.folder / "additional_chat_templates").is_dir():
+        shutil.copytree(templates, out / templates.name, copy_function=shutil.copyfile)
+
+
+def write_terms(model: ModelRef, out: Path, licensed: Path | None, declared: dict[str, Any]) -> None:
+    """Pass on the licence files in `licensed` and its card's metadata, `declared`. Every release passes NOTICE on."""
+    for file in sorted(licensed.iterdir()) if licensed else []:
+        if TERMS.fullmatch(file.name) and file.is_file():
+            shutil.copyfile(file, out / file.name)
+    origin = f"{' '.join(model.name.split())}, revision {model.revision}"
+    change = "Its vocabulary was changed with Alambique: tokens, and their rows of weights, were added and removed."
+    notice = out / "NOTICE"
+    earlier = notice.read_bytes().rstrip() + b"\n\n" if notice.exists() else b""
+    notice.write_bytes(earlier + f"This model derives from {origin}.\n{change}\n".encode())
+    # The original's scores and sample outputs do not describe this model.
+    kept = {key: declared[key] for key in declared.keys() - {"model-index", "widget", "base_model_relation", "version"}}
+    kept |= {"base_model": model.hub_name} if model.hub_name else {}
+    card = (
+        f"---\n{yaml.safe_dump(kept, allow_unicode=True)}---\n\n# A model with an adapted vocabulary\n\n"
+        f"It derives from\n\n    {origin}\n\n{change} New rows are untrained: tune the model before use.\n"
+    )
+    (out / "README.md").write_bytes(card.encode())

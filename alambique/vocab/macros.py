@@ -1,0 +1,155 @@
+"""Choose macro tokens: whole repeated spans, across spaces and punctuation, as the tokenizer's added tokens.
+
+Each round takes the best spans one by one, counting again what the others still save. Then the real tokenizer cuts
+the sample anew, the next round may join what it finds, and a macro that longer ones have made rare is given up.
+"""
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from alambique.vocab.criterion import COPIED, COPIED_INTO_ANSWER, Criterion
+from alambique.vocab.overlaps import Overlaps
+from alambique.vocab.sample import Sample
+from alambique.vocab.spans import Atoms
+from alambique.vocab.table import Table
+
+ROUNDS = 24
+ROUND_RANGE = 4  # a round takes spans down to this fraction of its best; below, a longer span may be worth more
+CANDIDATES = 8  # of each length, for each macro that may yet be taken
+STRAY_SHARE = 0.02  # of a macro's matches may cut a word in two
+TRIAL_BYTES = 200_000
+TRIAL_MACROS = 64
+TRIALS = 2
+
+
+@dataclass(frozen=True)
+class Edges:
+    """What no macro may begin or end with."""
+
+    not_first: tuple[str, ...] = ()
+    not_last: tuple[str, ...] = (" ",)  # a space belongs to the next word
+
+
+def choose_macros(table: Table, sample: Sample, criterion: Criterion, budget: int, cue: str) -> list[str]:
+    """At most `budget` macros. `cue` is the text that a chat template puts just before an answer."""
+    if not budget or not sample.text:
+        return []
+    trial = sample.head(TRIAL_BYTES)
+    share = trial.rows / sample.rows
+    scaled = Criterion(criterion.by, *(max(2, round(n * share)) for n in (criterion.min_rows, criterion.copy_rows)))
+    edges = _choose_edges(table, trial, scaled, min(budget, TRIAL_MACROS), cue)
+    return _Search(table, sample, criterion, cue, edges).run(budget)
+
+
+def _choose_edges(table: Table, sample: Sample, criterion: Criterion, budget: int, cue: str) -> Edges:
+    """One early macro that begins and ends with a quote shuts out every other that does either (see overlaps.py).
+
+    So the text that turned the most worth away is forbidden at one end, if either choice lowers the cost.
+    """
+
+    def attempt(edges: Edges) -> tuple[float, Edges, Counter[str]]:
+        search = _Search(table, sample, criterion, cue, edges)
+        return sample.cost(table.with_macros(search.run(budget))), edges, search.refused
+
+    cost, edges, refused = attempt(Edges())
+    for _ in range(TRIALS):
+        if not refused:
+            break
+        ((shared, _),) = refused.most_common(1)
+        options = (
+            replace(edges, not_last=(*edges.not_last, shared)),
+            replace(edges, not_first=(*edges.not_first, shared)),
+        )
+        best = min(map(attempt, options), key=lambda outcome: outcome[0])
+        if best[0] >= cost:
+            break
+        cost, edges, refused = best
+    return edges
+
+
+class _Search:
+    def __init__(self, table: Table, sample: Sample, criterion: Criterion, cue: str, edges: Edges) -> None:
+        self.table, self.sample, self.criterion, self.cue, self.edges = table, sample, criterion, cue, edges
+        self.refused: Counter[str] = Counter()
+        self._settled: set[str] = set()  # taken once, or unfit for good
+
+    def run(self, budget: int) -> list[str]:
+        macros: list[str] = []
+        for _ in range(ROUNDS):
+            macros, atoms = self._cut(macros)
+            if len(macros) >= budget or not (taken := self._round(atoms, macros, budget - len(macros))):
+                return macros
+            macros += taken
+        return self._cut(macros)[0]
+
+    def _cut(self, macros: list[str]) -> tuple[list[str], Atoms]:
+        """The macros that still qualify where the tokenizer really finds them, and the sample as they cut it."""
+        while True:
+            ids, starts = self.sample.encode(self.table.with_macros(macros))
+            index = ids - len(self.table.tokens)
+            order = np.argsort(index, kind="stable")
+            uses = np.split(starts[order], np.searchsorted(index[order], range(len(macros))))[1:]
+            used = {macro: found for macro, found in zip(macros, uses, strict=True) if len(found)}
+            macros = [macro for macro, found in used.items() if self._is_learnable(macro, found)]
+            if len(macros) == len(used):
+                return macros, Atoms(self.sample, starts, index >= 0, self.criterion)
+
+    def _round(self, atoms: Atoms, macros: Sequence[str], room: int) -> list[str]:
+        overlaps = Overlaps([*self.table.added, *macros])
+        found = atoms.repeated(CANDIDATES * max(room, TRIAL_MACROS))
+        queue = [(-worth, -len(span.text), span.text, span) for worth, span in found if self._may_be(span.text)]
+        queue = list({entry[2]: entry for entry in sorted(queue, key=lambda e: e[:3], reverse=True)}.values())
+        heapq.heapify(queue)
+        taken: list[str] = []
+        floor = 0.0
+        while queue and len(taken) < room and -queue[0][0] > floor:
+            promised, length, text, span = heapq.heappop(queue)
+            places = atoms.free(span)
+            worth = float(atoms.worths(places, span.atoms).sum())
+            if worth <= 0:
+                continue
+            if worth < -promised * (1 - 1e-9):
+                heapq.heappush(queue, (-worth, length, text, span))
+            elif self._is_learnable(span.text, atoms.offset[places]) and overlaps.admits(span.text, worth):
+                self._settled.add(span.text)
+                if self._is_sound(span.text):
+                    atoms.take(places, span.atoms)
+                    overlaps.add(span.text)
+                    taken.append(span.text)
+                    floor = floor or worth / ROUND_RANGE
+        self.refused += overlaps.refused
+        return taken
+
+    def _may_be(self, text: str) -> bool:
+        return not (
+            text in self._settled or text.startswith(self.edges.not_first) or text.endswith(self.edges.not_last)
+        )
+
+    def _is_learnable(self, text: str, starts: np.ndarray) -> bool:
+        """Not if few rows hold it, nor if it holds part of a value that answers copy, or a whole one that is rare."""
+        rows = len(np.unique(self.sample.row[starts]))
+        if rows < self.criterion.min_rows:
+            return False
+        starts = starts[:: 1 + len(starts) // 256]
+        limit = COPIED_INTO_ANSWER if self.sample.generated[starts].mean() > 0.5 else COPIED
+        copied = self.sample.copied[starts[:, None] + np.arange(len(text.encode()))].mean(0) > limit
+        return not (copied[0] or copied[-1] or (copied.any() and rows < self.criterion.copy_rows))
+
+    def _is_sound(self, text: str) -> bool:
+        tokenizer, sample = self.table.backend, self.sample
+        if text in self.table.ids or len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) < 2:
+            return False  # one word, which is for a merge
+        if tokenizer.decoder.decode([text]) != text:
+            return False  # without a space to tell it otherwise, the decoder takes "ç" for the spelling of a byte
+        if any(token in text for token in self.table.added):
+            return False
+        if self.cue and any(text[:cut].endswith(self.cue[-cut:]) for cut in range(1, len(text))):
+            return False  # it could join a prompt to its answer, which at inference arrive apart
+        # An added token matches anywhere: " in the" would be found in " in theatres".
+        matches = np.array([match.span() for match in re.finditer(re.escape(text.encode()), sample.text)])
+        return bool((~sample.edge[matches]).any(1).mean() <= STRAY_SHARE)

@@ -1,0 +1,78 @@
+"""The embedding and the output layer of an adapted model: kept rows as they were, new ones from their old pieces."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from alambique.errors import InputError
+from alambique.files import read_json, write_json
+
+INDEX = "model.safetensors.index.json"
+BY_TOKEN = re.compile(r"(.+\.)?(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)\.(weight|bias)")
+
+Recipe = list[tuple[int, float]]  # old ids and their shares of a row; none stands for the mean of all rows
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A transformers folder's tensors, by their headers."""
+
+    folder: Path
+    shapes: dict[str, dict[str, list[int]]]  # by file and name
+
+    @classmethod
+    def read(cls, folder: Path, name: str, tokens: int) -> "Weights":
+        files = ["model.safetensors"]
+        if not (folder / files[0]).is_file() and (folder / INDEX).is_file():
+            files = sorted({Path(str(file)).name for file in read_json(folder / INDEX).get("weight_map", {}).values()})
+        shapes = {}
+        for file in files:
+            try:
+                with safe_open(folder / file, "numpy") as opened:
+                    shapes[file] = {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{folder / file}: not a whole safetensors file ({error}). Restore it.") from error
+        weights = cls(folder, shapes)
+        if not weights.by_token:
+            raise InputError(f"{name}: no embedding was found among its weights. Choose a causal language model.")
+        if (rows := min(shape[0] for shape in weights.by_token.values())) < tokens:
+            raise InputError(f"{name} has {rows} rows for {tokens} tokens. Restore its own tokenizer.")
+        return weights
+
+    @property
+    def by_token(self) -> dict[str, list[int]]:
+        return {key: shape for file in self.shapes.values() for key, shape in file.items() if BY_TOKEN.fullmatch(key)}
+
+    def step_share(self, size: int) -> float:
+        """The weights that a generated token multiplies by with `size` rows, as a share of those with all rows."""
+        inner = sum(
+            math.prod(s) for file in self.shapes.values() for key, s in file.items() if key not in self.by_token
+        )
+        rows, width = next(shape for shape in self.by_token.values() if len(shape) == 2)
+        return (inner + size * width) / (inner + rows * width)
+
+    def write(self, out: Path, recipes: list[Recipe], tokens: int) -> None:
+        """A row for each of `recipes`. Of the old rows, the first `tokens` are real and any others padding."""
+        import torch
+        from safetensors.torch import load_file, save_file
+
+        total = 0
+        for file in self.shapes:
+            tensors = load_file(self.folder / file)
+            for key in tensors.keys() & self.by_token.keys():
+                old = tensors[key]
+                # The mean row gets the mean logit, so a byte that the model never had is never its best guess.
+                mean = sum(part.sum(0, dtype=torch.float64) for part in old[:tokens].split(4096)) / tokens
+                new = old[[recipe[0][0] if recipe else 0 for recipe in recipes]]
+                for row, recipe in enumerate(recipes):
+                    if len(recipe) != 1:
+                        new[row] = sum(old[piece].double() * share for piece, share in recipe) if recipe else mean
+                tensors[key] = new
+            save_file(tensors, out / file, {"format": "pt"})
+            total += sum(tensor.nbytes for tensor in tensors.values())
+        if list(self.shapes) != ["model.safetensors"]:
+            places = {key: file for file, keys in self.shapes.items() for key in keys}
+            write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -1,0 +1,164 @@
+"""Does a vocabulary from `alambique vocab` cut a tuned model's time in llama.cpp, and at what cost in accuracy?
+
+    python benchmarks/vocab.py --data SNIPS --work DIR
+
+SNIPS is a folder with train.jsonl.gz and test.jsonl. The model is tuned on the same rows with the same recipe, with
+its own vocabulary and with each adapted one; then llama-server answers the test prompts with each in turn.
+Whatever is finished in DIR is kept, so the same command goes on after an interruption, also on another machine.
+"""
+
+import argparse
+import gzip
+import json
+import random
+import shlex
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import alambique, parser, prepare, read_log
+from vocab_server import completing
+
+from alambique.data.vocabulary import Vocabulary
+from alambique.evals.bootstrap import paired_difference
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+ORIGINAL = "original"
+DEVELOPMENT_ROWS = 700
+TURN = 10  # prompts that one model answers before the next does, so that all meet the same noise
+
+Row = dict[str, Any]
+
+
+def read_rows(path: Path) -> list[Row]:
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        return [json.loads(line) for line in file]
+
+
+def split(data: Path, work: Path) -> None:
+    """Settings are chosen on development rows, which are held out of the training file, and never on the test."""
+    tested = {row["prompt"] for row in read_rows(data / "test.jsonl")}
+    rows = list(
+        {row["prompt"]: row for row in read_rows(data / "train.jsonl.gz") if row["prompt"] not in tested}.values()
+    )
+    random.Random(0).shuffle(rows)
+    for name, part in (("development", rows[:DEVELOPMENT_ROWS]), ("train", rows[DEVELOPMENT_ROWS:])):
+        (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+
+
+def adapted(arguments: argparse.Namespace, name: str, flags: str) -> Path:
+    out = arguments.work / "bases" / name
+    if not out.exists():
+        alambique("vocab", arguments.model, "--data", arguments.work / "train.jsonl", "--out", out, *shlex.split(flags))
+    return out
+
+
+def tune(arguments: argparse.Namespace, name: str, flags: str | None) -> None:
+    work = arguments.work
+    if (work / "releases" / name).exists():
+        return
+    base = arguments.model if flags is None else adapted(arguments, name, flags)
+    data = "--data", work / "train.jsonl", "--valid", work / "development.jsonl"
+    steps = arguments.steps if flags is None else arguments.adapted_steps or arguments.steps
+    settings = dict(pair.split("=", 1) for pair in arguments.set)
+    run = work / "runs" / name
+    alambique("train", "smollm2-135m-task", "--base", base, *data, "--steps", steps, "--out", run, settings=settings)
+    curve = [f"{line['step']}: {line['valid_loss']:.4f}" for line in read_log(run) if "valid_loss" in line]
+    print(f"{name}, validation loss by step: {', '.join(curve)}")
+    alambique(
+        "release", run, "--version", "0.1.0", "--format", "gguf", "--name", "model", "--out", work / "releases" / name
+    )
+
+
+def answer(arguments: argparse.Namespace, names: list[str], rows: list[Row]) -> dict[str, list[Row]]:
+    deadline = time.monotonic() + 60 * arguments.pause_after
+    files = {name: arguments.work / f"answers-{arguments.split}-{name}.jsonl" for name in names}
+    done = {name: read_rows(file)[: len(rows)] if file.exists() else [] for name, file in files.items()}
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                completing(arguments.work / "releases" / name / "model-Q8_0.gguf", arguments.threads)
+            )
+            for name in names
+            if len(done[name]) < len(rows)
+        }
+        for stop in range(TURN, len(rows) + TURN, TURN):
+            if time.monotonic() > deadline:
+                sys.exit(f"Paused before prompt {stop - TURN}. The same command goes on.")
+            for name, complete in servers.items():
+                new = [complete(row["prompt"]) for row in rows[len(done[name]) : stop]]
+                done[name] += new
+                with files[name].open("a") as file:
+                    file.writelines(json.dumps(row) + "\n" for row in new)
+    return done
+
+
+def report(answers: dict[str, list[Row]], rows: list[Row]) -> None:
+    def column(name: str, key: str) -> np.ndarray:
+        return np.array([row[key] for row in answers[name]])
+
+    right = {name: (column(name, "text") == [row["completion"] for row in rows]).astype(float) for name in answers}
+    spent = {name: column(name, "prompt_ms") + column(name, "predicted_ms") for name in answers}
+    for name in answers:
+        print(
+            f"{name}: exact match {right[name].mean():.1%}; {column(name, 'prompt_ms').mean():.1f} ms to "
+            f"read ({column(name, 'prompt_n').mean():.1f} tokens) and {column(name, 'predicted_ms').mean():.1f} ms to "
+            f"answer ({column(name, 'predicted_n').mean():.1f} tokens), {column(name, 'wall_ms').mean():.1f} ms in all"
+        )
+        if name != ORIGINAL:
+            saved = paired_difference(spent[ORIGINAL] - spent[name], spent[ORIGINAL], lower_is_better=False)
+            gained = paired_difference(100 * (right[name] - right[ORIGINAL]), np.ones(len(rows)), lower_is_better=False)
+            print("  time saved {:.1%} (95% interval {:.1%} to {:.1%})".format(saved["difference"], *saved["interval"]))
+            print("  accuracy {:+.1f} points ({:+.1f} to {:+.1f})".format(gained["difference"], *gained["interval"]))
+
+
+def count_tokens(arguments: argparse.Namespace, rows: list[Row]) -> None:
+    """Cost against frequency, at equal budgets. This needs no training."""
+    for budget in arguments.budgets:
+        for by in ("cost", "frequency"):
+            folder = adapted(arguments, f"{by}-{budget}", f"--by {by} --macros {budget} --merges {budget}")
+            vocabulary = Vocabulary.load(folder)
+            read, written = (
+                np.mean([len(vocabulary.encode(row[key])) for row in rows]) for key in ("prompt", "completion")
+            )
+            print(
+                f"by {by}, budgets of {budget}: {read:.1f} tokens a prompt, {written + 1:.1f} a completion with its end"
+            )
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--data", type=Path, required=True)
+    options.add_argument("--work", type=Path, required=True)
+    options.add_argument("--model", default=MODEL)
+    options.add_argument("--variant", action="append", metavar="NAME=FLAGS", help="flags for `alambique vocab`")
+    options.add_argument("--steps", type=int, default=1500)
+    options.add_argument("--adapted-steps", type=int, help="if they differ from --steps")
+    options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run's recipe")
+    options.add_argument("--jobs", type=int, default=1, help="models to tune at once")
+    options.add_argument("--budgets", type=int, nargs="*", default=[64, 1024], help="at which to compare criteria")
+    options.add_argument("--split", choices=["test", "development"], default="test")
+    options.add_argument("--limit", type=int, help="prompts to answer")
+    options.add_argument("--threads", type=int, default=2)
+    options.add_argument("--pause-after", type=float, default=float("inf"), metavar="MINUTES", help="of answering")
+    arguments = options.parse_args()
+    work = arguments.work = arguments.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
+    prepare(arguments, work)
+    split(arguments.data, work)
+    variants = {ORIGINAL: None} | dict(pair.split("=", 1) for pair in arguments.variant or ["adapted="])
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        list(pool.map(lambda name: tune(arguments, name, variants[name]), variants))
+    rows = read_rows((arguments.data if arguments.split == "test" else work) / f"{arguments.split}.jsonl")[
+        : arguments.limit
+    ]
+    report(answer(arguments, list(variants), rows), rows)
+    count_tokens(arguments, rows)
+
+
+if __name__ == "__main__":
+    main()
