@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Control characters but tab and newline, marks that reorder a line, and halves of surrogate pairs. A sequence that has
 # lost its ESC is plain text, however it was cut into tokens.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+MAX_CHARS = 1_000_000
 HELP = "/reset starts again, /exit or Ctrl-D leaves, Ctrl-C stops a reply, and \\ at a line's end continues it."
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ def talk(conversation: "Conversation", judge: Judge | None) -> None:
 def _reply(conversation: "Conversation", message: str) -> None:
     if not is_unicode(message) or "\0" in message:
         raise InputError("the message is not valid UTF-8. Save it, or set the terminal, as UTF-8.")
+    if len(message) > MAX_CHARS:
+        raise InputError(f"the message has over {MAX_CHARS:,} characters, which is the limit. Shorten it.")
     conversation.answer(message, lambda piece: print(printable(piece), end="", flush=True))
     print(flush=True)
     if conversation.shortened:

@@ -125,22 +125,31 @@ def test_running_stalled_and_finished_are_told_apart_past_a_torn_line(report, dr
 
 
 def test_scores_and_gates_are_shown_with_what_qualifies_them(report, drawn, run):
-    against = {"model": "/home/ana/base", "difference": 0.05, "interval": [0.01, 0.09], "verdict": "better"}
+    against = {"model": "base", "accuracy": 0.2, "difference": 0.05, "interval": [0.01, 0.09], "verdict": "better"}
     score = {"task": "choices", "data": "enem.jsonl", "n": 179, "accuracy": 0.25, "chance": 0.2, "against": against}
-    score |= {"interval": [0.19, 0.32], "skipped": {"annulled": 1}, "leak": {"items": 3, "share": 0.017}}
+    score |= {"interval": [0.19, 0.32], "skipped": {"annulled": 1}, "leak": {"items": 3, "n": 180, "share": 0.017}}
+    score["leak"]["complete"] = True
     old = {"task": "text", "data": "a.txt", "n": 4, "bpb": 1.5}
     RunFolder(run).add_scores([score | {"fingerprint": "a"}, old | {"fingerprint": "b"}])
     gate = {"task": "choices", "data": "/home/ana/enem.jsonl", "limit": "at least 0.5", "at_least": 0.5}
     results = {"um": (0.75, True), "dois": (0.25, False), "três": (None, None)}
     edit_summary(run, gates=[gate | {"name": n, "value": v, "passed": p} for n, (v, p) in results.items()])
     page = report(run, "--no-samples")
-    for words in ("25.0% 19.0% to 32.0%", "chance 20.0%", "1 skipped: annulled", "3 (1.7%) also in the training"):
+    for words in ("25.0% 19.0% to 32.0%", "chance 20.0%", "1 annulled, not scored", "3 of 180 leaked"):
         assert words in page.text
-    for words in ("+5.0% against base (+1.0% to +9.0%): better", "1.5000 no interval", "gate failed"):
+    for words in ("+5.0 points against base's 20.0%", "1.5000 no interval", "gate failed"):
         assert words in page.text
     for words in ("0.7500 passed", "0.2500 failed", "– not evaluated"):
         assert f"enem.jsonl at least 0.5 {words}" in page.text
     assert "/home" not in page.source and list(drawn[-2].lines[0].get_xdata()) == [0.19, 0.32]
+
+
+def test_what_training_measured_at_its_end_is_shown_once(report, drawn, run):
+    cost = {"task": "text", "data": "pt", "n": 20, "bpb": 1.25, "interval": [1.0, 1.5], "fingerprint": "a"}
+    gate = {"name": "texto", "limit": "at most 2", "at_most": 2, "value": 1.25, "passed": True, "result": cost}
+    edit_summary(run, text_cost=[cost], gates=[gate], leaks={"corpus": {"items": 2, "n": 9}})
+    page = report(run, "--no-samples")
+    assert page.text.count("1.2500 1.0000 to 1.5000") == 1 and "9 validation documents, 2 leaked" in page.text
 
 
 def test_a_decision_run_has_accuracy_and_no_samples(report, drawn, run):
@@ -171,7 +180,8 @@ def test_equal_names_are_numbered_and_a_run_named_twice_is_shown_once(report, dr
 def test_a_long_log_gives_a_small_page_that_keeps_its_spike(report, run):
     lines = [{"step": n, "tokens": 64 * n, "loss": 40 if n == 77_777 else 3 + n % 7 / 9} for n in range(1, 100_001)]
     write_rows(run / "log.jsonl", lines)
-    assert len(report(run, "--no-samples").source) < 40_000
+    page = report(run, STORED / "paused", "--no-samples")
+    assert len(page.source) < 60_000 and "on a log scale" in page.source
     assert read_curves(lines)["loss", None].high.max() == 40
 
 

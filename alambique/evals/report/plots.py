@@ -11,7 +11,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, PercentFormatter
 
 from alambique.evals.report.curves import Curve
 from alambique.evals.report.records import Score
@@ -61,7 +61,9 @@ def plot_curves(figure: str, curves: Sequence[tuple[int, Curve]], log_from: floa
         axes.grid(axis="y")
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=ROUND, integer=True))
         if log_from:
-            axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(log_from)), linscale=0.5)
+            first = 10 ** np.floor(np.log10(log_from))
+            axes.set_xscale("symlog", linthresh=first, linscale=0.7)
+            axes.xaxis.set_major_locator(FixedLocator([0, *(first * 10.0**power for power in range(14))]))
         axes.set_xlim(left=0)
         axes.set_xlabel("tokens, on a log scale" if log_from else "tokens", labelpad=2)
         axes.xaxis.set_major_formatter(FuncFormatter(_short))

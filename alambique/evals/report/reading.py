@@ -8,7 +8,7 @@ from pathlib import Path
 
 from alambique.errors import InputError
 from alambique.evals.report.curves import Curve, Key, is_number, read_curves
-from alambique.evals.report.records import Facts, Score, checked
+from alambique.evals.report.records import Facts, Score, checked, read_score
 from alambique.runs.folder import RunFolder
 from alambique.runs.heartbeat import condition
 from alambique.runs.log import Line, read_log
@@ -69,10 +69,9 @@ def _find(given: Path) -> list[RunFolder]:
 def _read(folder: RunFolder, number: int, name: str) -> Run:
     facts, state = checked(Facts, folder.summary(), folder.summary_file), condition(folder)
     try:
-        scores = [checked(Score, result, folder.scores_file) for result in folder.scores()]
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder.scores_file}: no list of results. Restore the file, or delete it.") from error
-    lines = [line for line in read_log(folder.log_file) if _is_step(line)]
+        lines = [line for line in read_log(folder.log_file) if _is_step(line)]
+    except RecursionError as error:
+        raise InputError(f"{folder.log_file}: a line is nested too deeply to be a step. Restore the file.") from error
     logged = lines[-1]["step"] if lines else 0
     remarks = []
     if logged < facts.steps:
@@ -81,7 +80,24 @@ def _read(folder: RunFolder, number: int, name: str) -> Run:
         facts = facts.model_copy(update=_latest(lines))
     if state == "finished" and facts.kept_step is not None and facts.kept_step < facts.steps:
         remarks.append(f"Its weights and figures are those of step {facts.kept_step:,}, which validated best.")
-    return Run(folder, number, name, state, facts, read_curves([_baseline(facts), *lines]), scores, remarks)
+    remarks += [
+        f"Of {source}'s {leak.n:,} validation documents, {leak.items:,} leaked into training."
+        for source, leak in facts.leaks.items()
+        if leak and leak.items
+    ]
+    curves = read_curves([_baseline(facts), *lines])
+    return Run(folder, number, name, state, facts, curves, _scores(folder, facts), remarks)
+
+
+def _scores(folder: RunFolder, facts: Facts) -> list[Score]:
+    """What training measured at its end, and then what `eval --save` added, which wins for the same items."""
+    measured = [*facts.text_cost, *(gate.result for gate in facts.gates if gate.result)]
+    scores = [read_score(result, folder.summary_file) for result in measured]
+    try:
+        scores += [read_score(result, folder.scores_file) for result in folder.scores()]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder.scores_file}: no list of results. Restore the file, or delete it.") from error
+    return list({(score.task, score.data, score.fingerprint): score for score in scores}.values())
 
 
 def _is_step(line: object) -> bool:
@@ -97,6 +113,4 @@ def _latest(lines: list[Line]) -> Line:
 
 def _baseline(facts: Facts) -> Line:
     """A tuned model's curves start from what its base scored."""
-    sources = {name: {"valid_bpb": source.get("base_valid_bpb")} for name, source in facts.sources.items()}
-    line = {"tokens": 0, "valid_loss": facts.base_valid_loss, "valid_bpb": facts.base_valid_bpb}
-    return line | {"sources": sources if len(sources) > 1 else {}}
+    return {"tokens": 0, "valid_loss": facts.base_valid_loss, "valid_bpb": facts.base_valid_bpb}

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from alambique.config.locations import public_name
 from alambique.errors import InputError
+from alambique.evals import wording
 from alambique.runs import gates
 
 # The folders of an absolute path inside a sentence.
@@ -27,14 +28,21 @@ class Gate(BaseModel):
     passed: bool | None = None
     at_least: float | None = None
     at_most: float | None = None
-    against: str | None = None  # a location: never shown
+    against: Name | None = None
+    result: dict[str, Any] | None = None
 
     @property
     def outcome(self) -> str:
         return gates.outcome(self.model_dump())
 
 
+class Leak(BaseModel):
+    items: int
+    n: int
+
+
 class Facts(BaseModel):
+    status: str
     steps: int = 0
     tokens: int = 0
     seconds: float = 0
@@ -51,18 +59,8 @@ class Facts(BaseModel):
     base_valid_bpb: float | None = None
     sources: dict[str, dict[str, Any]] = {}
     gates: list[Gate] = []
-
-
-class Leak(BaseModel):
-    items: int
-    share: float
-
-
-class Comparison(BaseModel):
-    model: Name
-    difference: float
-    interval: Interval = None
-    verdict: str
+    text_cost: list[dict[str, Any]] = []
+    leaks: dict[str, Leak | None] = {}
 
 
 class Score(BaseModel):
@@ -74,10 +72,8 @@ class Score(BaseModel):
     score: float | None = None
     chance: float | None = None
     interval: Interval = None
-    skipped: dict[str, int] = {}
-    leak: Leak | None = None
-    against: Comparison | None = None
     fingerprint: str = ""
+    notes: list[Text] = []
 
     @property
     def measure(self) -> str:
@@ -98,3 +94,13 @@ def checked(kind: type[Record], stored: Any, file: Path) -> Record:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"])) or "a result"
         raise InputError(f"{file}: {key}: {first['msg'].lower()}. Restore the file.") from error
+
+
+def read_score(result: Any, file: Path) -> Score:
+    """Its notes are in the words of the terminal and the card."""
+    score = checked(Score, result, file)
+    try:
+        notes = [*([wording.comparison(result)] if result.get("against") else []), *wording.details(result)]
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
+        raise InputError(f"{file}: the result for {score.data} is damaged ({error!r}). Restore the file.") from error
+    return checked(Score, result | {"notes": notes}, file)
