@@ -43,17 +43,17 @@ def vocab(
     """Rebuild a model's vocabulary for one task, so that it answers in fewer and cheaper tokens."""
     from alambique.files import check_new_folder
     from alambique.models.resolve import resolve
-    from alambique.release.contents import _licensed_folder
+    from alambique.release.contents import licensed_folder
     from alambique.release.front_matter import read_front_matter
     from alambique.release.licences import APACHE
     from alambique.vocab.adapt import Wishes, adapt
 
     wishes = Wishes(_price(decode_cost), macros, merges, vocab_size, min_rows, by)
     check_new_folder(out)
-    found = resolve(model).check_model()
+    found = resolve(model).check_language_model()
     if found.is_adapter:
         raise InputError(f"{model} is an adapter. Give its base, or merge it first: release --format transformers.")
-    licensed = _licensed_folder(found)
+    licensed = licensed_folder(found)
     result = adapt(found, data, out, wishes, licensed, read_front_matter(licensed) if licensed else {"license": APACHE})
     show(context, result, as_json, _lines(result))
 

@@ -7,20 +7,20 @@ the sample anew, the next round may join what it finds, and a macro that longer 
 import heapq
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
 from alambique.vocab.criterion import COPIED, COPIED_INTO_ANSWER, Criterion
 from alambique.vocab.overlaps import Overlaps
 from alambique.vocab.sample import Sample
-from alambique.vocab.spans import Atoms
+from alambique.vocab.spans import Atoms, Span
 from alambique.vocab.table import Table
 
 ROUNDS = 24
 ROUND_RANGE = 4  # a round takes spans down to this fraction of its best; below, a longer span may be worth more
-CANDIDATES = 8  # of each length, for each macro that may yet be taken
 STRAY_SHARE = 0.02  # of a macro's matches may cut a word in two
 TRIAL_BYTES = 200_000
 TRIAL_MACROS = 64
@@ -72,6 +72,25 @@ def _choose_edges(table: Table, sample: Sample, criterion: Criterion, budget: in
     return edges
 
 
+def _best_first(atoms: Atoms, candidates: Iterator[tuple[float, Span]]) -> Iterator[tuple[float, Span, np.ndarray]]:
+    """Spans by their worth now, with their free places. Worth only falls, so only the leader is counted again."""
+    queue: list[tuple[float, int, int, Span]] = []
+    order, fresh = count(), next(candidates, None)
+    while queue or fresh:
+        if fresh and (not queue or fresh[0] >= -queue[0][0]):
+            (promised, span), fresh = fresh, next(candidates, None)
+        else:
+            negated, _, _, span = heapq.heappop(queue)
+            promised = -negated
+        places = atoms.free(span)
+        if len(places) >= atoms.criterion.min_rows:
+            worth = float(atoms.worths(places, span.atoms).sum())
+            if worth >= promised * (1 - 1e-9):
+                yield worth, span, places
+            else:
+                heapq.heappush(queue, (-worth, -len(span.text), next(order), span))
+
+
 class _Search:
     def __init__(self, table: Table, sample: Sample, criterion: Criterion, cue: str, edges: Edges) -> None:
         self.table, self.sample, self.criterion, self.cue, self.edges = table, sample, criterion, cue, edges
@@ -101,27 +120,20 @@ class _Search:
 
     def _round(self, atoms: Atoms, macros: Sequence[str], room: int) -> list[str]:
         overlaps = Overlaps([*self.table.added, *macros])
-        found = atoms.repeated(CANDIDATES * max(room, TRIAL_MACROS))
-        queue = [(-worth, -len(span.text), span.text, span) for worth, span in found if self._may_be(span.text)]
-        queue = list({entry[2]: entry for entry in sorted(queue, key=lambda e: e[:3], reverse=True)}.values())
-        heapq.heapify(queue)
         taken: list[str] = []
         floor = 0.0
-        while queue and len(taken) < room and -queue[0][0] > floor:
-            promised, length, text, span = heapq.heappop(queue)
-            places = atoms.free(span)
-            worth = float(atoms.worths(places, span.atoms).sum())
-            if worth <= 0:
+        candidates = (entry for entry in atoms.repeated() if self._may_be(entry[1].text))
+        for worth, span, places in _best_first(atoms, candidates):
+            if worth <= floor or len(taken) == room:
+                break
+            if span.text in self._settled or not overlaps.admits(span.text, worth):
                 continue
-            if worth < -promised * (1 - 1e-9):
-                heapq.heappush(queue, (-worth, length, text, span))
-            elif self._is_learnable(span.text, atoms.offset[places]) and overlaps.admits(span.text, worth):
-                self._settled.add(span.text)
-                if self._is_sound(span.text):
-                    atoms.take(places, span.atoms)
-                    overlaps.add(span.text)
-                    taken.append(span.text)
-                    floor = floor or worth / ROUND_RANGE
+            self._settled.add(span.text)
+            if self._is_learnable(span.text, atoms.offset[places]) and self._is_sound(span.text):
+                atoms.take(places, span.atoms)
+                overlaps.add(span.text)
+                taken.append(span.text)
+                floor = floor or worth / ROUND_RANGE
         self.refused += overlaps.refused
         return taken
 

@@ -4,6 +4,7 @@ A span is a run of atoms: words, signs, and whole macro tokens already taken. Sp
 those seen in enough rows grow further, so the work follows the amount of repeated text.
 """
 
+import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -57,14 +58,25 @@ class Atoms:
     def take(self, places: np.ndarray, atoms: int) -> None:
         self._taken[places[:, None] + np.arange(atoms)] = True
 
-    def repeated(self, most: int) -> Iterator[tuple[float, Span]]:
-        """The `most` valuable spans of each length, with their worth if none overlapped."""
+    def repeated(self) -> Iterator[tuple[float, Span]]:
+        """Spans with their worth if none overlapped: the most valuable first and, of equals, the longest."""
+        return heapq.merge(*self._by_length(), key=lambda entry: (-entry[0], -len(entry[1].text)))
+
+    def _spans(
+        self, atoms: int, places: np.ndarray, firsts: np.ndarray, worth: np.ndarray
+    ) -> Iterator[tuple[float, Span]]:
+        for best in np.argsort(-worth, kind="stable")[: np.count_nonzero(worth > 0)]:
+            found = places[firsts[best] : firsts[best + 1]]
+            text = self.sample.text[self.offset[found[0]] : self.offset[found[0] + atoms]].decode()
+            yield float(worth[best]), Span(text, atoms, found)
+
+    def _by_length(self) -> Iterator[Iterator[tuple[float, Span]]]:
         sample, offset = self.sample, self.offset
         powers, inverses = (_powers(base, len(sample.text) + 1) for base in (RADIX, pow(RADIX, -1, 1 << 64)))
         terms = (np.frombuffer(sample.text, np.uint8) + np.uint64(1)) * powers[1:]
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])[offset]
         inverses, row, field = inverses[offset], sample.row[offset[:-1]], np.append(sample.field[offset[:-1]], -1)
-        places = np.arange(len(offset) - 1)
+        places = np.arange(len(offset) - 1, dtype=np.int32)
         for atoms in range(1, MAX_ATOMS + 1):
             places = places[field[places + atoms - 1] == field[places]]
             places = places[offset[places + atoms] - offset[places] <= MAX_BYTES]
@@ -78,10 +90,7 @@ class Atoms:
             rows = np.bincount(group, is_first | np.append(True, np.diff(row[places]) != 0))
             common = rows >= self.criterion.min_rows
             worth = np.bincount(group, self.worths(places, atoms)) * common * (atoms > 1)
-            for best in np.argsort(-worth, kind="stable")[: min(most, np.count_nonzero(worth > 0))].tolist():
-                found = places[firsts[best] : firsts[best + 1]]
-                text = sample.text[offset[found[0]] : offset[found[0] + atoms]].decode()
-                yield float(worth[best]), Span(text, atoms, found)
+            yield self._spans(atoms, places, firsts, worth)
             places = np.sort(places[common[group]])
 
 

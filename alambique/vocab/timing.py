@@ -1,7 +1,7 @@
 """How many read tokens a generated one costs on this machine."""
 
-import time
 from statistics import median
+from time import perf_counter
 
 from alambique.models.resolve import ModelRef
 
@@ -27,10 +27,10 @@ def measure_decode_cost(model: ModelRef, prompt_tokens: int) -> float:
         for _ in range(1 + REPEATS):
             ids, cache, times = prompt, None, []
             for _ in range(1 + STEPS):
-                started = time.perf_counter()
-                output = loaded(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                ids, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+                started = perf_counter()
+                output = loaded(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
+                ids, cache = output.logits[:, -1:].argmax(-1), output.cache
                 ids.item()  # waits for an accelerator
-                times.append(time.perf_counter() - started)
+                times.append(perf_counter() - started)
             ratios.append(median(times[1:]) / (times[0] / length))
     return round(median(ratios[1:]), 2)  # the first pass warms up
