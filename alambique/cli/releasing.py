@@ -22,6 +22,7 @@ class Format(StrEnum):
     TRANSFORMERS = "transformers"
     GGUF = "gguf"
     GGUF_ADAPTER = "gguf-adapter"
+    ONNX = "onnx"
 
 
 @commands.command()
@@ -31,7 +32,10 @@ def release(
     version: Annotated[str, Option(metavar="X.Y.Z")],
     out: Out,
     formats: Annotated[
-        list[Format] | None, Option("--format", help="Repeatable. By default adapter, or transformers and gguf.")
+        list[Format] | None,
+        Option(
+            "--format", help="Repeatable. By default adapter, or transformers and gguf (onnx for a decision model)."
+        ),
     ] = None,
     quant: Annotated[Literal["q8_0", "f16"], Option(case_sensitive=False, help="The GGUF's precision.")] = "q8_0",
     name: Annotated[str | None, Option(help="By default the repository's, or the run's.")] = None,

@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 from alambique.cli.findings import planned_rows, review_lines
 from alambique.cli.shared import Invocation, Json, positive, show, table
 from alambique.errors import PAUSED_EXIT_CODE, AlambiqueError
-from alambique.files import counted, human_size
+from alambique.files import counted, human_size, read_json
 from alambique.runs.team import is_main
 
 commands = typer.Typer()
@@ -119,27 +119,43 @@ def _plan_row(key: str, value: Any) -> tuple[str, str]:
 def _outcome(summary: dict[str, Any], out: Path) -> list[str]:
     steps = counted(summary["steps"], "step")
     before = f" (the base had {summary['base_valid_loss']:.4f})" if "base_valid_loss" in summary else ""
+    decides = "valid_accuracy" in summary
+    key, quality = (
+        "valid_accuracy" if decides else "valid_bpb",
+        _accuracy(summary) if decides else f"{summary['valid_bpb']:.4f} bits per byte",
+    )
     lines = [
         f"Finished {steps} and {summary['tokens']:,} tokens in {summary['seconds']:,.0f} s.",
-        f"Validation loss {summary['valid_loss']:.4f}{before}, {summary['valid_bpb']:.4f} bits per byte.",
+        f"Validation loss {summary['valid_loss']:.4f}{before}, {quality}.",
     ]
     if len(summary["sources"]) > 1:
         rows = [
             (
                 name,
                 f"{source['share']:.1%}" if "share" in source else "",
-                f"{source['valid_bpb']:.4f}" if "valid_bpb" in source else "",
+                f"{source[key]:.4f}" if key in source else "",
             )
             for name, source in summary["sources"].items()
         ]
-        lines += table([("source", "share of tokens", "valid_bpb"), *rows])
+        lines += table([("source", "share of tokens", key), *rows])
     if cache := summary.get("teacher_cache"):
         lines.append(
             f"Filling the teacher cache took {cache['fill_seconds']:,.0f} s, for {cache['filled_tokens']:,} tokens."
         )
-    chats = (out / "model" / "chat_template.jinja").exists()
-    use = f"chat {shlex.quote(str(out))}" if chats else f"generate {shlex.quote(str(out))} 'Era uma vez'"
-    return [*lines, *review_lines(summary), f"The model is in {out / 'model'}. Try: alambique {use}"]
+    return [*lines, *review_lines(summary), f"The model is in {out / 'model'}. Try: alambique {_use(out, decides)}"]
+
+
+def _accuracy(summary: dict[str, Any]) -> str:
+    rows = counted(summary["valid_decisions"], "decision" if summary["held_out"] else "training row")
+    return f"accuracy {summary['valid_accuracy']:.1%} ({summary['base_valid_accuracy']:.1%}) on {rows}"
+
+
+def _use(out: Path, decides: bool) -> str:
+    run = shlex.quote(str(out))
+    if decides:
+        labelled = read_json(out / "model" / "config.json")["decision"]["options"]
+        return f"decide {run} --state 'some text'" + ("" if labelled else " --option yes --option no")
+    return f"chat {run}" if (out / "model" / "chat_template.jinja").exists() else f"generate {run} 'Era uma vez'"
 
 
 @commands.command()
@@ -164,11 +180,15 @@ def sweep(
     from alambique.recipes.sweep import sweep as run_sweep
 
     result = run_sweep(_request(context), over, out)
-    rows: list[list[object]] = [["rank", *result["runs"][0]["settings"], "valid_bpb", "steps", "seconds"]]
+    first = result["runs"][0]
+    keys = ["valid_loss", "valid_accuracy"] if "valid_accuracy" in first else ["valid_bpb"]
+    rows: list[list[object]] = [["rank", *first["settings"], *keys, "steps", "seconds"]]
     for rank, run in enumerate(result["runs"], 1):
         done = run["status"] == "finished"
-        score = f"{run['valid_bpb']:.4f}" if done else run["status"]
-        rows.append([rank if done else "", *run["settings"].values(), score, run["steps"], round(run["seconds"] or 0)])
+        scores = [f"{run[key]:.4f}" if done else run["status"] for key in keys]
+        rows.append(
+            [rank if done else "", *run["settings"].values(), *scores, run["steps"], round(run["seconds"] or 0)]
+        )
     show(context, result, as_json, table(rows))
     if result["status"] == "diverged":
         raise AlambiqueError("every run of the sweep diverged. Try lower learning rates.")

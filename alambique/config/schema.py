@@ -133,7 +133,7 @@ class Data(Section):
 
 
 class Train(Section):
-    objective: Literal["lm"] = "lm"
+    objective: Literal["lm", "decision"] = "lm"
     batch: Size = 8
     micro_batch: Size | None = None
     seed: Whole = 0
@@ -194,6 +194,11 @@ class Lora(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
     targets: Texts = ["q_proj", "v_proj"]
     frozen: Frozen = "exact"
+
+
+class Decision(Section):
+    attention: Literal["joint", "separate"] = "joint"
+    scale: Annotated[Positive, Field(le=1000)] = 20.0
 
 
 class Release(Section):
@@ -261,6 +266,7 @@ class Recipe(Section):
     schedule: Schedule = Field(default_factory=Schedule)
     distill: Distill | None = None
     lora: Lora | None = None
+    decision: Decision | None = None
     release: Release = Field(default_factory=Release)
     gates: Annotated[list[Gate], Field(max_length=64)] | None = None
 
@@ -274,6 +280,32 @@ class Recipe(Section):
             raise ValueError(f"{key} compares with the base, and this recipe starts from random weights")
         if self.tokenizer.chat and self.lora:
             raise ValueError("tokenizer.chat adds tokens, which an adapter cannot learn. Remove it or [lora]")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_fit_the_objective(self) -> Self:
+        if self.train.objective == "lm":
+            if self.decision:
+                raise ValueError('[decision] belongs to train.objective = "decision". Set that, or remove it')
+            return self
+        if not self.model.base:
+            raise ValueError("a decision model starts from a trained encoder. Give --base MODEL")
+        distill, lora = self.distill or Distill(), self.lora or Lora()
+        for key, given in {
+            "tokenizer.source": self.tokenizer.source,
+            "tokenizer.chat": self.tokenizer.chat,
+            "data.pack": self.data.pack,
+            "data.watch": self.data.watch,
+            "data.min_chars": self.data.min_chars,
+            "distill.cache": distill.cache,
+            "distill.frozen": distill.frozen != "exact",
+            "lora.frozen": lora.frozen != "exact",
+        }.items():
+            if given:
+                raise ValueError(f"{key} is for language models, and this recipe trains a decision model. Remove it")
+        if "targets" not in lora.model_fields_set:
+            lora.targets = ["all-linear"]  # no encoder has a q_proj
+        self.decision = self.decision or Decision()
         return self
 
     @model_validator(mode="after")

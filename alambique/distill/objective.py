@@ -32,6 +32,11 @@ class LiveTeacher:
         return torch.no_grad()(lambda chunk: head(states[chunk]))
 
 
+def kl_weight_at(settings: Distill, progress: float) -> float:
+    final = settings.kl_weight if settings.final_kl_weight is None else settings.final_kl_weight
+    return settings.kl_weight + (final - settings.kl_weight) * progress
+
+
 class Distillation(CrossEntropy):
     terms = ("loss", "ce", "kl")
 
@@ -43,13 +48,12 @@ class Distillation(CrossEntropy):
 
     def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
         settings = self._settings
-        final = settings.kl_weight if settings.final_kl_weight is None else settings.final_kl_weight
         teacher = self._teacher.targets(batch)  # first, so that its activations are gone before the student's come
         return head_loss(
             output_layer(self.model),
             *target_states(self.model, batch, self.device),
             ce_weight=settings.ce_weight,
-            kl_weight=settings.kl_weight + (final - settings.kl_weight) * progress,
+            kl_weight=kl_weight_at(settings, progress),
             temperature=settings.temperature,
             teacher=teacher,
             vocabulary=self._vocab_size,

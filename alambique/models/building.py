@@ -43,16 +43,16 @@ def fresh_config(shape: Model, vocab_size: int, end: int, context: int) -> PreTr
 
 
 @contextmanager
-def _loading(model: ModelRef) -> Iterator[None]:
+def loading(model: ModelRef, kind: str = "a causal language model") -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, SafetensorError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"{model.name} cannot be loaded as a causal language model: {cause}") from error
+        raise InputError(f"{model.name} cannot be loaded as {kind}: {cause}") from error
 
 
 def stored_config(model: ModelRef) -> PreTrainedConfig:
-    with _loading(model):
+    with loading(model.check_language_model()):
         config = AutoConfig.from_pretrained(model.base.folder, trust_remote_code=False)
     if any(not name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in config.architectures or []):
         raise InputError(f"{model.name} is a {config.architectures[0]}, not a causal language model.")
@@ -75,7 +75,7 @@ def fresh_model(config: PreTrainedConfig, device: torch.device) -> PreTrainedMod
 
 
 def trainable_model(base: ModelRef, device: torch.device) -> PreTrainedModel:
-    with _loading(base):
+    with loading(base):
         model, report = AutoModelForCausalLM.from_pretrained(
             base.fetch(), dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
@@ -90,14 +90,17 @@ def frozen_model(
 ) -> PreTrainedModel:
     """Any MODEL, to be read and not trained. An adapter is laid over its base, unmerged."""
     stored_config(model)
-    with _loading(model):
+    with loading(model):
         loaded = load_frozen(model.base.fetch(), mode, device, precision)
         if model.is_adapter:
             from peft import PeftModel
 
+            from alambique.models.frozen.rows import overlay_rows
+
             if not any(model.fetch().glob("adapter_model.safetensors")):
                 raise InputError(f"{model.name}: no adapter_model.safetensors, and pickles are never loaded.")
             loaded = PeftModel.from_pretrained(loaded, model.folder, torch_device=str(device)).get_base_model()
+            overlay_rows(loaded)
     speed_up(loaded)
     return loaded.eval()
 

@@ -67,6 +67,14 @@ class ModelRef:
         config = self.config.get("text_config", self.config)
         return next((config[key] for key in ("max_position_embeddings", "n_positions") if config.get(key)), None)
 
+    @property
+    def decides(self) -> bool:
+        return isinstance(self.config.get("decision"), dict)
+
+    @property
+    def only_onnx(self) -> bool:
+        return (self.folder / "model.onnx").is_file() and not any(self.folder.glob("*.safetensors"))
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.load(self.folder if (self.folder / "tokenizer.json").is_file() else self.base.folder)
@@ -77,8 +85,16 @@ class ModelRef:
             raise InputError(f"{self.base.folder / 'config.json'} names no model_type. Restore the file.")
         if self.config.get("quantization_config"):
             raise InputError(f"{self.name} is stored quantised. Use the model that it was made from.")
-        if not self.hub_name and not any(self.folder.glob("*.safetensors")):
+        if not (self.hub_name or any(self.folder.glob("*.safetensors")) or (self.decides and self.only_onnx)):
             raise InputError(f"{self.spec}: no .safetensors weights, and pickles are never loaded. Convert them first.")
+        return self
+
+    def check_language_model(self) -> "ModelRef":
+        if self.check_model().decides:
+            raise InputError(
+                f"{self.name} is a decision model, and this needs a language model. "
+                "It works with `decide`, `eval --decisions` and `release --format onnx`."
+            )
         return self
 
     def missing_bytes(self) -> int:

@@ -62,6 +62,8 @@ def read_criteria(recipe: Recipe, base: ModelRef | None) -> Criteria:
             if (gate.task == "decisions") != (recipe.train.objective != "lm"):
                 raise InputError(f"the task {gate.task} does not suit the objective {recipe.train.objective}.")
             other = base if gate.against == OWN_BASE else resolve(gate.against).check_model() if gate.against else None
+            if other and other.decides != (gate.task == "decisions"):
+                raise InputError(f"{other.name} is {'a' if other.decides else 'not a'} decision model. Choose another.")
             gates.append(Criterion(gate, read_papers([gate], recipe.data.field)[0], other))
         except InputError as error:
             raise InputError(f"gate {gate.name}: {error}") from error

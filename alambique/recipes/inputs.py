@@ -1,6 +1,7 @@
 """Everything that a recipe points to, found, pinned and checked, without torch."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from alambique.errors import InputError
 from alambique.files import cache_folder, fingerprint, locked, read_json, write_json
 from alambique.models.resolve import ModelRef, resolve
 from alambique.recipes.criteria import Criteria, read_criteria
+from alambique.recipes.decisions_data import Decisions, gather_decisions
 from alambique.recipes.sources import corpora
 from alambique.runs.identity import FileList
 
@@ -42,6 +44,7 @@ class Inputs:
     validation: list[Corpus]
     criteria: Criteria
     adds_chat: bool  # the run gives its model a chat template
+    decisions: Decisions | None = None
 
     @property
     def files(self) -> FileList:
@@ -64,6 +67,8 @@ class Inputs:
         return [(0.0, first), *((stage.start, stage.weights) for stage in self.recipe.data.stages)]
 
     def split(self) -> Split:
+        if self.decisions:
+            return Split({}, {})  # its rows are no documents, and `decisions.material` has their split
         given = {corpus.name for corpus in self.validation}
         covered = [corpus for corpus in self.training if self.recipe.data.valid or corpus.name in given]
         for corpus in covered:
@@ -73,7 +78,7 @@ class Inputs:
 
     def check_answers(self) -> None:
         """For a dry run, which makes no shards: do the first examples fit the chat template and the context?"""
-        if self.given_vocabulary is None:
+        if self.given_vocabulary is None or self.decisions:
             return
         encoder, context = AnswerEncoder(self.given_vocabulary), self.recipe.data.context
         for corpus in self.training:
@@ -132,8 +137,13 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
     teacher = resolve(recipe.distill.teacher).check_model() if recipe.distill and recipe.distill.teacher else None
     if base and base.is_adapter:
         raise InputError(f"model.base: {base.name} is an adapter. Merge it with `release --format transformers` first.")
+    if recipe.decision and base:
+        decisions, criteria = gather_decisions(recipe, base, teacher, training, validation), read_criteria(recipe, base)
+        return Inputs(
+            recipe, pins, base, teacher, decisions.vocabulary, training, validation, criteria, False, decisions
+        )
     for model in (base, teacher):
-        if model and model.context and model.context < recipe.data.context:
+        if model and (model.check_language_model().context or math.inf) < recipe.data.context:
             raise InputError(
                 f"{model.name} reads {model.context} tokens at most. Use --set data.context={model.context}."
             )
@@ -145,7 +155,7 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
 
 def _adds_chat(recipe: Recipe, training: list[Corpus], lender: ModelRef | None, teacher: ModelRef | None) -> bool:
     """Not for an adapter, which learns no new token, nor under a teacher that has none to teach."""
-    if recipe.train.objective != "lm" or recipe.lora or (lender and lender.vocabulary.chat_template):
+    if recipe.lora or (lender and lender.vocabulary.chat_template):
         return False
     if teacher and not teacher.vocabulary.chat_template:
         if recipe.tokenizer.chat:
@@ -164,7 +174,7 @@ def _adds_chat(recipe: Recipe, training: list[Corpus], lender: ModelRef | None, 
 def check_complete(recipe: Recipe) -> None:
     if not recipe.data.sources:
         raise InputError("no training data. Give --data PATH, or add [[data.sources]] to the recipe.")
-    if recipe.distill and not recipe.distill.teacher:
+    if recipe.distill and not (recipe.distill.teacher or recipe.decision):  # whose rows may hold probabilities
         raise InputError("this recipe distils, and has no teacher. Give --teacher MODEL.")
     for tracker in recipe.train.trackers or ():
         if find_spec(tracker) is None:

@@ -14,6 +14,7 @@ from alambique.errors import InputError
 from alambique.evals.overlap import overlaps
 from alambique.files import content_hash, read_json
 from alambique.models.resolve import ModelRef, resolve
+from alambique.recipes.decisions_data import trained_states
 from alambique.recipes.sources import corpora
 from alambique.runs.folder import RunFolder
 from alambique.runs.state import State
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def find_leaks(model: ModelRef, sets: Sequence[Sequence[str]]) -> list[Leak | None]:
     """For each set of items. None where no training text is known, as for a model from the Hub."""
     training = _TrainingText(model)
-    shares = overlaps([item for items in sets for item in items], training) if model.run else None
+    shares = overlaps([item for items in sets for item in items], training) if model.run and sets else None
     if shares is None or not training.chars:
         return [None] * len(sets)
     found: list[Leak | None] = []
@@ -79,7 +80,8 @@ def _lineage(model: ModelRef) -> Iterator[RunFolder]:
 
 def _texts_of(run: RunFolder) -> Iterator[str]:
     recipe = run.recipe()
-    if recipe.train.objective != "lm":
+    if recipe.decision:
+        yield from trained_states(run, recipe)
         return
     position: dict[str, Any] = {}
     with suppress(OSError, InputError):  # without the checkpoint, every shard counts as read

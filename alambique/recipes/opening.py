@@ -113,6 +113,8 @@ def begin(run: RunFolder, request: Request, inputs: Inputs) -> Opened:
         "settings": identity.settings(inputs.recipe),
         "versions": {"alambique": __version__} | {name: version(name) for name in LIBRARIES},
     }
+    if inputs.decisions:
+        summary |= inputs.decisions.facts()
     if inputs.criteria.gates:
         summary["gates"] = [criterion.unevaluated() for criterion in inputs.criteria.gates]
     return Opened(run, inputs, split, vocabulary, summary, resumed=False)
@@ -129,6 +131,8 @@ def store(opened: Opened) -> None:
         with atomic_folder(run.inputs) as scratch:
             opened.split.save(scratch / "valid.json")
             opened.vocabulary.save(scratch / "tokenizer")
+            if opened.inputs.decisions:
+                opened.inputs.decisions.save_validation(scratch)
     write_json(run.inputs / "files.json", {"format": FORMAT, "files": opened.inputs.files})
 
 

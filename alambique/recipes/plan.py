@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from alambique.data.vocabulary import Vocabulary
+from alambique.decide.encoder import encoder_config, encoder_skeleton, freeze_pooler
 from alambique.distill.cache import SAMPLES
 from alambique.distill.store import bytes_per_token
 from alambique.errors import InputError
@@ -17,6 +18,7 @@ from alambique.models import building
 from alambique.models.chat_tokens import rows_for
 from alambique.models.devices import Precision, choose_device, choose_precision, free_memory, process_memory
 from alambique.models.forward import PLAIN_HEADS
+from alambique.models.resolve import ModelRef
 from alambique.recipes.inputs import Inputs
 from alambique.runs.team import local_processes, processes
 from alambique.trainer.optimizers import inner_matrices
@@ -62,23 +64,34 @@ def model_config(inputs: Inputs, vocabulary: Vocabulary | None) -> PreTrainedCon
     return building.fresh_config(recipe.model, size, end, recipe.data.context)
 
 
+def _skeleton(inputs: Inputs, vocabulary: Vocabulary | None, teacher: ModelRef | None = None) -> PreTrainedModel:
+    """The model to train, or its teacher, without weights."""
+    if inputs.decisions and inputs.base:
+        return encoder_skeleton(
+            encoder_config(teacher or inputs.base), 0 if teacher else inputs.decisions.vocabulary.size
+        )
+    config = building.stored_config(teacher) if teacher else model_config(inputs, vocabulary)
+    _check_covers(config, vocabulary, "teacher" if teacher else "base")
+    return building.skeleton(config)
+
+
 def make_plan(inputs: Inputs, vocabulary: Vocabulary | None, chosen: dict[str, Any]) -> Plan:
     """`chosen` holds an earlier invocation's choices. They are kept where they can be, so that results are too."""
     building.quieten()
-    recipe, config = inputs.recipe, model_config(inputs, vocabulary)
+    recipe = inputs.recipe
     device = choose_device(recipe.train.device)
     precision = choose_precision(device, recipe.train.precision)
     same_place = (chosen.get("device"), chosen.get("processes")) == (device.type, processes())
     if same_place and chosen["precision"] == "fp32":
         precision = "fp32"
 
-    model = building.skeleton(config)
-    _check_covers(config, vocabulary, "base")
-    parameters = sum(weight.numel() for weight in model.parameters())
+    model = _skeleton(inputs, vocabulary)
+    config, parameters = model.config, sum(weight.numel() for weight in model.parameters())
     if recipe.lora:
         from alambique.lora.adapter import attach_adapter
 
         attach_adapter(model, recipe.lora)
+        freeze_pooler(model)
     trained = {name: weight.numel() for name, weight in model.named_parameters() if weight.requires_grad}
     trainable = sum(trained.values())
     one_moment = sum(trained.get(name, 0) for name in inner_matrices(model)) if recipe.optimizer.name == "muon" else 0
@@ -87,11 +100,10 @@ def make_plan(inputs: Inputs, vocabulary: Vocabulary | None, chosen: dict[str, A
 
     teacher_parameters = None
     if inputs.teacher:
-        teacher_config = building.stored_config(inputs.teacher)
-        _check_covers(teacher_config, vocabulary, "teacher")
-        teacher_parameters = sum(weight.numel() for weight in building.skeleton(teacher_config).parameters())
-        fixed += teacher_parameters * _stored_width(teacher_config)
-        if teacher_parameters > LARGE_GAP * parameters:
+        teacher = _skeleton(inputs, vocabulary, inputs.teacher)
+        teacher_parameters = sum(weight.numel() for weight in teacher.parameters())
+        fixed += teacher_parameters * _stored_width(teacher.config)
+        if teacher_parameters > LARGE_GAP * parameters and not inputs.decisions:
             log.warning(
                 "The teacher is %d times the student's size. Past about %d, a middle model usually teaches better: "
                 "see the recipe mangaba-mid-10m-distill.",
@@ -99,9 +111,11 @@ def make_plan(inputs: Inputs, vocabulary: Vocabulary | None, chosen: dict[str, A
                 LARGE_GAP,
             )
 
-    context, rows = recipe.data.context, -(-recipe.train.batch // processes())
-    row_bytes = context * _activation_bytes(config.get_text_config(), precision)
-    row_bytes *= FROZEN_ACTIVATIONS if recipe.lora else 1
+    context, longest, shared = inputs.decisions.sizes() if inputs.decisions else (*[recipe.data.context] * 2, 0)
+    rows = -(-recipe.train.batch // processes())
+    token_bytes = _activation_bytes(config.get_text_config(), precision, logits=not inputs.decisions)
+    token_bytes *= FROZEN_ACTIVATIONS if recipe.lora else 1
+    row_bytes, fixed = longest * token_bytes, fixed + shared * token_bytes
     free = free_memory(device) / (local_processes() if device.type == "cpu" else 1)
     most = (CPU_SLICE_TOKENS if device.type == "cpu" else GPU_SLICE_TOKENS) // context
     fitting = max(1, min(most, int((0.8 * free - fixed) / row_bytes)))
@@ -169,12 +183,12 @@ def _stored_width(config: PreTrainedConfig) -> int:
     return 2 if "16" in str(config.dtype) else 4
 
 
-def _activation_bytes(config: PreTrainedConfig, precision: Precision) -> float:
+def _activation_bytes(config: PreTrainedConfig, precision: Precision, logits: bool) -> float:
     """What the backward pass keeps per token, counted for transformers' own layers."""
     hidden = config.hidden_size
     ffn = getattr(config, "intermediate_size", None) or 4 * hidden
     attention = config.num_attention_heads * (getattr(config, "head_dim", None) or hidden // config.num_attention_heads)
-    logits = 0 if config.model_type in PLAIN_HEADS else 16 * config.vocab_size
+    output = 16 * config.vocab_size if logits and config.model_type not in PLAIN_HEADS else 0
     return (
-        config.num_hidden_layers * (6 * hidden + 8 * attention + 4 * ffn) * (3 if precision == "bf16" else 4) + logits
+        config.num_hidden_layers * (6 * hidden + 8 * attention + 4 * ffn) * (3 if precision == "bf16" else 4) + output
     )

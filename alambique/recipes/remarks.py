@@ -71,16 +71,16 @@ def remark_on_outcome(summary: Summary) -> None:
         log.warning(
             "Validation ended at %.3f, worse than its best, %.3f at step %d. %s",
             *(summary[key] for key in ("last_valid_loss", "best_valid_loss", "best_step")),
-            "The best weights were kept." if kept else "Add text, or use --set train.keep=best.",
+            "The best weights were kept." if kept else "Add data, or use --set train.keep=best.",
         )
     if summary.get("beat_base") is False:
         log.warning(
             "Training never beat the base (validation loss %.4f against %.4f)%s.",
             summary["valid_loss"],
             summary["base_valid_loss"],
-            ", so `release` will ask for --force" if "[lora]" in summary["settings"] else "",
+            ", so `release` will ask for --force" if "[lora]" in summary["settings"] and "valid_bpb" in summary else "",
         )
-    if summary["valid_bpb"] > 8:
+    if summary.get("valid_bpb", 0) > 8:
         log.warning(
             "At %.1f bits per byte the model is worse than guessing. Lower its learning rates.", summary["valid_bpb"]
         )

@@ -43,8 +43,12 @@ def run_name(point: dict[str, Any]) -> str:
     return name if plain == name and len(name) <= 150 else f"{plain[:140]}-{fingerprint(point)[:8]}"
 
 
+def _rank(run: dict[str, Any]) -> float:
+    """Bits per byte stay comparable when the grid changes the tokenizer. So does the loss of a decision."""
+    return run.get("valid_bpb", run["valid_loss"])
+
+
 def sweep(request: Request, over: Sequence[str], out: Path) -> dict[str, Any]:
-    """Ranks by validation bits per byte, which stays comparable when the grid changes the tokenizer."""
     check_can_be_folder(out)
     if others := [path.name for path in out.glob("*") if not (path.is_dir() or path.name.startswith((".", PARTIAL)))]:
         raise InputError(f"{out} holds other files ({min(others)}), and a sweep holds only runs. Choose another --out.")
@@ -58,10 +62,11 @@ def sweep(request: Request, over: Sequence[str], out: Path) -> dict[str, Any]:
     for number, (point, each, path) in enumerate(points, 1):
         log.info("Run %d of %d: %s", number, len(points), path.name)
         summary = train(each, path)
-        figures = {key: summary.get(key) for key in ("status", "steps", "tokens", "seconds", "valid_loss", "valid_bpb")}
+        own = "valid_accuracy" if "held_out" in summary else "valid_bpb"
+        figures = {key: summary.get(key) for key in ("status", "steps", "tokens", "seconds", "valid_loss", own)}
         runs.append({"run": str(path), "settings": point} | figures)
         if summary["status"] == "paused":
             break
-    finished = sorted((run for run in runs if run["status"] == "finished"), key=lambda run: run["valid_bpb"])
+    finished = sorted((run for run in runs if run["status"] == "finished"), key=_rank)
     status = "paused" if runs[-1]["status"] == "paused" else "finished" if finished else "diverged"
     return {"status": status, "runs": finished + [run for run in runs if run["status"] != "finished"]}

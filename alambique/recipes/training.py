@@ -82,6 +82,8 @@ def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
     inputs = opening.check_same_inputs(run, recipe) if run and run.started() else gather(recipe, {})
     inputs.split()
     inputs.check_answers()
+    if inputs.decisions and recipe.data.sources:
+        inputs.decisions.facts()
 
     from alambique.recipes.plan import make_plan, shortages
 

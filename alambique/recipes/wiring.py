@@ -3,18 +3,15 @@
 import logging
 import shutil
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from alambique.data.batches import Mixture, Stream
-from alambique.data.shards import Shards
-from alambique.data.windows import scoring_set
 from alambique.errors import InputError, RowError
-from alambique.evals.validation import validate
 from alambique.files import atomic_folder, content_hash, human_size
 from alambique.models.devices import choose_device, keep_freed_memory
-from alambique.recipes import choices, remarks
+from alambique.recipes import remarks
+from alambique.recipes.decisions import DecisionCourse
+from alambique.recipes.language import LanguageCourse
 from alambique.recipes.opening import Opened
 from alambique.recipes.plan import Plan
 from alambique.runs.folder import Summary
@@ -45,26 +42,10 @@ class Session:
         self._opened, self._plan, self._signals, self._heartbeat = opened, plan, signals, heartbeat
         self._team = team = Team(choose_device(plan.device), plan.precision)
         self._display = Display(visible=team.rank == 0)
-        inputs, vocabulary, recipe = opened.inputs, opened.vocabulary, opened.inputs.recipe
-        context = recipe.data.context
-        streams = {
-            corpus.name: Stream(
-                Shards(corpus, opened.split.held_out, vocabulary, context, recipe.data.pack), recipe.train.seed
-            )
-            for corpus in inputs.training
-        }
-        self._mixture = Mixture(streams, inputs.stages(), recipe.train.batch)
-        self._valid = {
-            name: scoring_set(documents, vocabulary, context, recipe.data.valid_tokens)
-            for name, documents in opened.split.valid.items()
-        }
-        self._facts = remarks.describe_data(self._mixture, self._valid)
-        self._warned_of_repeats = False
-        self._model = choices.build_weights(inputs, vocabulary, team.device, plan.precision)
-        self._save = choices.build_trained_part(inputs, vocabulary, self._model)
-        self._objective, self._cache = choices.build_objective(
-            inputs, vocabulary, self._model, team.device, plan.precision
-        )
+        decides = opened.inputs.decisions is not None
+        self._course = DecisionCourse(opened.inputs, team) if decides else LanguageCourse(opened, plan, team, signals)
+        self._cache = self._course.cache
+        self._warned_of_repeats = decides  # where many passes over a few rows are the rule
         self.summary: Summary = opened.summary | {
             "parameters": plan.parameters,
             "trainable_parameters": plan.trainable_parameters,
@@ -86,7 +67,7 @@ class Session:
         names = self._opened.inputs.recipe.train.trackers if self._team.rank == 0 else None
         self._trackers = Trackers(names or (), self._opened.run.path, self.summary["settings"], trainer.state.step)
         try:
-            with closing(self._mixture), closing(self._trackers), self._display:
+            with closing(self._course.source), closing(self._trackers), self._display:
                 trainer.train(pause_after)
         except Pause:
             self._write(status="paused")
@@ -106,17 +87,16 @@ class Session:
 
     def _job(self) -> Job:
         recipe, plan, team = self._opened.inputs.recipe, self._plan, self._team
-        minutes, slice_tokens = recipe.budget.minutes, plan.micro_batch * recipe.data.context
-        valid_tokens = sum(scored.tokens for scored in self._valid.values())
+        minutes, course = recipe.budget.minutes, self._course
         return Job(
             settings=recipe.train,
             budget=Budget(recipe.budget.steps, recipe.budget.tokens, minutes and 60 * minutes),
             schedule=Schedule(**recipe.schedule.model_dump()),
-            source=self._mixture,
-            gradients=Gradients(self._objective, team, self._signals, plan.micro_batch, recipe.train.seed),
-            optimizers=Optimizers(self._model, recipe.optimizer, plan.precision, shared=team.size > 1),
-            validate=partial(validate, self._model, self._valid, team, self._signals, max(slice_tokens, 512)),
-            validation_steps=valid_tokens / plan.tokens_per_step / FORWARDS_PER_STEP,
+            source=course.source,
+            gradients=Gradients(course.objective, team, self._signals, plan.micro_batch, recipe.train.seed),
+            optimizers=Optimizers(course.model, recipe.optimizer, plan.precision, shared=team.size > 1),
+            validate=course.validate,
+            validation_steps=course.valid_tokens / plan.tokens_per_step / FORWARDS_PER_STEP,
             wants_baseline=self._opened.inputs.base is not None,
             on_step=self._on_step,
             on_checkpoint=self._on_checkpoint,
@@ -129,11 +109,12 @@ class Session:
         inputs, step = self._opened.inputs, line["step"]
         if not self._warned_of_repeats and (step >= STEADY_STEP or not inputs.recipe.budget.minutes):
             planned = line["tokens"] / step * (step + steps_left)
-            self._warned_of_repeats = remarks.warn_of_repeats(self._facts, inputs.stages()[0][1], planned)
+            self._warned_of_repeats = remarks.warn_of_repeats(self._course.facts, inputs.stages()[0][1], planned)
 
     def _on_checkpoint(self, state: State) -> None:
         sources = {
-            name: self._facts[name] | {"tokens": cursor["tokens"], "share": cursor["tokens"] / max(state.tokens, 1)}
+            name: self._course.facts[name]
+            | {"tokens": cursor["tokens"], "share": cursor["tokens"] / max(state.tokens, 1)}
             for name, cursor in state.position.items()
         }
         if self._cache:
@@ -153,7 +134,7 @@ class Session:
             seconds=round(state.seconds, 3),
             skipped_batches=state.skipped,
             sources=sources,
-            **{key: (state.latest or {}).get(key) for key in ("valid_loss", "valid_bpb")},
+            **{key: (state.latest or {}).get(key) for key in self._course.figures},
         )
 
     def _finish(self, trainer: Trainer) -> None:
@@ -162,20 +143,19 @@ class Session:
         if self._team.rank == 0:
             shutil.rmtree(run.model, ignore_errors=True)  # left by a kill between the model and its summary
             with atomic_folder(run.model) as scratch:
-                self._save(scratch)
+                self._course.save(scratch)
                 write_gates(self.summary.get("gates"), scratch)
         kept = state.best if self._opened.inputs.recipe.train.keep == "best" else state.latest
         for name, figures in kept.get("sources", {}).items():
             self.summary["sources"][name] = self.summary["sources"].get(name, {}) | figures
         if state.baseline:
-            self.summary |= {f"base_{key}": state.baseline[key] for key in ("valid_loss", "valid_bpb")}
+            self.summary |= {f"base_{key}": state.baseline[key] for key in self._course.figures}
             self.summary["beat_base"] = kept["valid_loss"] < state.baseline["valid_loss"]
         self._write(
             status="finished",
             reviewed=False,
             seconds=round(trainer.worked(), 3),
-            valid_loss=kept["valid_loss"],
-            valid_bpb=kept["valid_bpb"],
+            **{key: kept[key] for key in self._course.figures},
             kept_step=kept["step"],
             best_step=state.best["step"],
             best_valid_loss=state.best["valid_loss"],

@@ -4,8 +4,10 @@ from typing import Any
 
 import yaml
 
-from alambique.files import read_json
+from alambique.decide.bases import stored_head
+from alambique.files import counted, read_json
 from alambique.models.resolve import ADAPTER_CONFIG
+from alambique.release.card_decisions import decision_figures, decision_usage
 from alambique.release.card_results import gate_section, gate_warning, score_section
 from alambique.release.contents import Contents
 from alambique.release.escaping import literal, text
@@ -17,11 +19,11 @@ def model_card(contents: Contents) -> str:
         f"# {contents.name} {contents.version}",
         _introduction(contents),
         *gate_warning(contents.gates),
-        *_figures(contents),
+        *(decision_figures if contents.model.decides else _figures)(contents),
         *score_section(contents.scores, contents.summary),
         *gate_section(contents.gates),
         "## Use",
-        *_usage(contents),
+        *(decision_usage if contents.model.decides else _usage)(contents),
         *_training(contents),
         "## Licence and credit",
         _credit(contents),
@@ -34,6 +36,8 @@ def _metadata(contents: Contents) -> dict[str, Any]:
     formats, base = contents.formats, contents.base
     library = "peft" if "adapter" in formats else "transformers" if "transformers" in formats else "gguf"
     found: dict[str, Any] = {"license": contents.licence.id, "library_name": library, "pipeline_tag": "text-generation"}
+    if contents.model.decides:  # no pipeline of transformers knows its head
+        found = {"license": contents.licence.id, "library_name": "onnx" if "onnx" in formats else library}
     if contents.licence.id == "other":
         found |= {"license_name": "other", "license_link": "LICENSE"}
     if base and base.hub_name:  # the Hub refuses a base_model that is not one of its own
@@ -41,6 +45,7 @@ def _metadata(contents: Contents) -> dict[str, Any]:
         found |= {"base_model": base.hub_name, "base_model_relation": relation}
     tags = ["alambique", *(["lora"] if contents.model.is_adapter else [])]
     tags += ["gguf"] if {"gguf", "gguf-adapter"} & set(formats) else []
+    tags += ["decision-model", *(["onnx"] if "onnx" in formats else [])] if contents.model.decides else []
     return found | {"tags": tags, "version": contents.version}
 
 
@@ -54,7 +59,7 @@ def _introduction(contents: Contents) -> str:
     elif not summary:
         what = f"The weights of {text(model.name)}, converted"
     else:
-        what = f"A language model{size}, " + (
+        what = f"A {'decision' if model.decides else 'language'} model{size}, " + (
             f"tuned from {text(base.name)}" if base else "trained from random weights"
         )
     teacher = (
@@ -144,11 +149,12 @@ def _training(contents: Contents) -> list[str]:
         "Corpus version": text(recipe.data.version or "not stated"),
         "Corpus fingerprint": f"`{summary['fingerprints']['data']}`",
         "Trained for": f"{summary['steps']:,} steps, {summary['tokens']:,} tokens{kept}",
-        "Context": f"{recipe.data.context:,} tokens",
+        "Context": f"{stored_head(contents.model).context if recipe.decision else recipe.data.context:,} tokens",
         "Optimizer": f"{', '.join(rates)}; {recipe.schedule.name} schedule",
     }
     if distill := recipe.distill:
-        facts["Teacher"] = f"{text(summary['teacher'])} at `{summary['fingerprints']['teacher']}`"
+        named = f"{text(summary['teacher'])} at `{summary['fingerprints']['teacher']}`"
+        facts["Teacher"] = named if distill.teacher else "probabilities stored with the corpus"
         facts["Loss"] = f"{distill.ce_weight:g} CE + {distill.kl_weight:g} KL at temperature {distill.temperature:g}"
     table = ["| | |", "| --- | --- |", *(f"| {key} | {value} |" for key, value in facts.items())]
     limits = (
@@ -172,9 +178,17 @@ def _credit(contents: Contents) -> str:
         targets = config.get("target_modules")
         layers = text(", ".join(targets) if isinstance(targets, list) else targets)
         change = f"low-rank updates (rank {text(config.get('r'))}, alpha {text(config.get('lora_alpha'))}) to {layers} "
+        if isinstance(rows := config.get("trainable_token_indices"), dict) and rows:
+            change += f"and the rows of {counted(max(map(len, rows.values())), 'new token')} "
         change += "were trained; no weight of the base is included" if contents.adapter_only else "were merged into it"
+    elif contents.recipe and contents.recipe.lora:
+        change = f"low-rank updates (rank {contents.recipe.lora.rank}) were trained and merged into it"
     else:
         change = "every weight was trained further" if contents.summary else "the files were converted"
     change += f", and the GGUF file is stored as {contents.quant.upper()}" if "gguf" in contents.formats else ""
+    change += ", and the ONNX file is stored in int8" if "onnx" in contents.formats else ""
     notice = " Its NOTICE is passed on." if contents.licence.notice else ""
+    if isinstance(adapted := base.config.get("adapted_vocabulary"), dict):
+        source = f"{text(adapted.get('base'))} at revision {text(adapted.get('revision'))}"
+        notice = f" Its vocabulary was adapted from {source}.{notice}"
     return f"{terms} They derive from {origin}, at revision `{base.revision}`.{notice} What was changed: {change}."

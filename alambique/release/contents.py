@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from alambique.config.locations import public_name
 from alambique.config.schema import Recipe
+from alambique.decide.bases import stored_head
+from alambique.decide.loading import need_onnx
 from alambique.errors import AlambiqueError, InputError
 from alambique.models.resolve import ModelRef, resolve
 from alambique.release.gguf import check_exportable
@@ -18,7 +20,7 @@ from alambique.release.versions import check_version
 from alambique.runs.folder import Summary
 from alambique.runs.gates import Verdict, edits, objections, read_gates
 
-Format = Literal["adapter", "transformers", "gguf", "gguf-adapter"]
+Format = Literal["adapter", "transformers", "gguf", "gguf-adapter", "onnx"]
 Quant = Literal["q8_0", "f16"]
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,95}")
 MAX_ANCESTORS = 100
@@ -51,6 +53,7 @@ class Contents:
     summary: Summary
     scores: list[dict[str, Any]]
     gates: list[Verdict]
+    agreement: tuple[int, int] | None = None  # once ONNX is written: rows decided as in torch, of how many
 
     @property
     def gguf_name(self) -> str:
@@ -79,7 +82,7 @@ def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
     if {"gguf", "gguf-adapter"} & set(formats):
         check_exportable(model.base.folder)
     base = _parent(model)
-    licence = choose_licence(_licensed_folder(model), wishes.licence)
+    licence = choose_licence(licensed_folder(model), wishes.licence)
     if recipe and wishes.licence is None:
         _warn_of_borrowed_terms(recipe, licence)
     if model.is_adapter and summary.get("beat_base") is False and not wishes.force:
@@ -98,7 +101,7 @@ def check_recipe(recipe: Recipe, wishes: Wishes) -> dict[str, Any]:
     """What can be known of a release before its model is trained, so that a workflow fails in its first minute."""
     version = _check_labels(wishes, recipe)
     base = resolve(recipe.model.base) if recipe.model.base else None
-    return {"version": version, "license": choose_licence(_licensed_folder(base) if base else None, wishes.licence).id}
+    return {"version": version, "license": choose_licence(licensed_folder(base) if base else None, wishes.licence).id}
 
 
 def _check_labels(wishes: Wishes, recipe: Recipe | None) -> str:
@@ -118,7 +121,7 @@ def _warn_of_borrowed_terms(recipe: Recipe, licence: Licence) -> None:
             lender = resolve(str(spec))
             if not (lender.is_adapter or (lender.folder / "config.json").exists()):
                 continue  # a tokenizer alone, as `alambique tokenizer` writes
-            terms = choose_licence(_licensed_folder(lender), None).id
+            terms = choose_licence(licensed_folder(lender), None).id
         except InputError:
             terms = "unknown here"
         if terms != licence.id:
@@ -137,6 +140,8 @@ def _plain_name(name: str) -> str:
 
 
 def _formats(model: ModelRef, wanted: Sequence[Format]) -> list[Format]:
+    if model.decides or "onnx" in wanted:
+        return _decision_formats(model, list(dict.fromkeys(wanted)) or ["transformers", "onnx"])
     if not wanted:
         return ["adapter"] if model.is_adapter else ["transformers", "gguf"]
     if not model.is_adapter and (needs_one := {"adapter", "gguf-adapter"} & set(wanted)):
@@ -146,6 +151,17 @@ def _formats(model: ModelRef, wanted: Sequence[Format]) -> list[Format]:
             "in one folder, transformers would apply the adapter to the merged model again. Release twice."
         )
     return list(dict.fromkeys(wanted))
+
+
+def _decision_formats(model: ModelRef, wanted: list[Format]) -> list[Format]:
+    stored_head(model)
+    if others := set(wanted) - {"transformers", "onnx"}:
+        raise InputError(f"--format {min(others)}: {model.name} is a decision model. Choose onnx or transformers.")
+    if model.only_onnx:
+        raise InputError(f"{model.name} holds only ONNX, which cannot be converted again. Release its run.")
+    if "onnx" in wanted:
+        need_onnx("onnx", "onnxruntime", "onnxscript")
+    return wanted
 
 
 def _parent(model: ModelRef) -> ModelRef | None:
@@ -165,7 +181,7 @@ def _parent(model: ModelRef) -> ModelRef | None:
     return parent
 
 
-def _licensed_folder(model: ModelRef) -> Path | None:
+def licensed_folder(model: ModelRef) -> Path | None:
     """The nearest ancestor that someone has released; None if the line starts with a run from random weights."""
     for _ in range(MAX_ANCESTORS):
         if model.run is None and not model.is_adapter:

@@ -1,6 +1,7 @@
 """Write a release folder: whole or not at all, the same bytes every time, and without a local path."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ def release(model: ModelRef, out: Path, wishes: Wishes, dry_run: bool = False) -
         return result
     with atomic_folder(out) as folder:
         _write_weights(contents, folder)
+        if "onnx" in contents.formats:
+            from alambique.release.onnx.writing import write_runnable
+
+            contents = replace(contents, agreement=write_runnable(model, folder))
         if model.run and contents.recipe and not contents.adapter_only:
             recipe = rewrite(to_table(contents.recipe), public_name, public_name)
             (folder / "recipe.toml").write_bytes(to_toml(recipe).encode())

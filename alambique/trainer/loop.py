@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import torch
 
 from alambique.config.schema import Train
-from alambique.data.batches import Batch
 from alambique.errors import AlambiqueError, InputError
 from alambique.runs.folder import RunFolder
 from alambique.runs.log import append_log, rewind_log, sync_log
@@ -20,6 +19,7 @@ from alambique.schedules import Schedule
 from alambique.schedules.budget import Budget, Pace, Planner
 from alambique.trainer.checkpoint import Weights, load_checkpoint, save_checkpoint, set_weights
 from alambique.trainer.forecast import Forecast
+from alambique.trainer.objective import Rows
 from alambique.trainer.optimizers import Optimizers
 from alambique.trainer.step import Gradients
 from alambique.trainer.team import Team
@@ -35,9 +35,10 @@ class Diverged(AlambiqueError):
 
 
 class BatchSource(Protocol):
-    def next_batch(self, progress: float) -> Batch: ...
+    def next_batch(self, progress: float) -> Rows: ...
     def position(self) -> dict[str, Any]: ...
     def seek(self, position: dict[str, Any]) -> None: ...
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What the loop asks of an objective, and the plainest one."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -9,7 +11,16 @@ from alambique.models.forward import output_layer, target_states
 from alambique.trainer.head import head_loss
 
 
-class CrossEntropy(nn.Module):
+class Rows(Protocol):
+    """A batch, as far as the loop looks into it."""
+
+    @property
+    def tokens(self) -> int: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice) -> "Rows": ...
+
+
+class Objective(nn.Module):
     """Owns the whole forward pass, head included, so that DDP and autocast wrap all of it.
 
     `forward` returns a sum over the batch's targets for each of `terms`; the loop divides by the global `count`.
@@ -17,6 +28,11 @@ class CrossEntropy(nn.Module):
 
     terms: tuple[str, ...] = ("loss",)
 
+    def count(self, batch: Any) -> int:
+        raise NotImplementedError
+
+
+class CrossEntropy(Objective):
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         super().__init__()
         self.model, self.device = model, device

@@ -71,6 +71,6 @@ class Optimizers:
 def inner_matrices(model: nn.Module) -> set[str]:
     """Names of the 2-D weights that are neither an embedding nor the output layer."""
     outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    outer += [model.get_output_embeddings()]  # type: ignore[operator]
+    outer += [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
     excluded = {weight for module in outer if module is not None for weight in module.parameters()}
     return {name for name, weight in model.named_parameters() if weight.ndim == 2 and weight not in excluded}

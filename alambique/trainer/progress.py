@@ -47,7 +47,8 @@ class Display:
         self._bar.update(self._task, description=status, completed=step, total=step + steps_left)
         if validated:
             status = f"step {step}" if self._on_terminal else status
-            log.info("%s  valid_loss %.3f  valid_bpb %.3f", status, line["valid_loss"], line["valid_bpb"])
+            figures = "".join(f"  {key} {value:.3f}" for key, value in line.items() if key.startswith("valid_"))
+            log.info("%s%s", status, figures)
         elif not self._on_terminal and time.monotonic() - self._printed_at > PLAIN_LINE_SECONDS:
             log.info("%s", status)
         else:

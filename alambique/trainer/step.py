@@ -5,20 +5,19 @@ from collections.abc import Callable
 
 import torch
 
-from alambique.data.batches import Batch
 from alambique.runs.signals import Signals
-from alambique.trainer.objective import CrossEntropy
+from alambique.trainer.objective import Objective, Rows
 from alambique.trainer.team import Team
 
 
 class Gradients:
-    def __init__(self, objective: CrossEntropy, team: Team, signals: Signals, micro_batch: int, seed: int) -> None:
+    def __init__(self, objective: Objective, team: Team, signals: Signals, micro_batch: int, seed: int) -> None:
         self._objective, self._team, self._signals = objective, team, signals
         self._micro_batch, self._seed = micro_batch, seed
         self._wrapped = team.wrap(objective)
 
     def accumulate(
-        self, batch: Batch, progress: float, draw: int, on_slice: Callable[[float], None]
+        self, batch: Rows, progress: float, draw: int, on_slice: Callable[[float], None]
     ) -> dict[str, float]:
         """Leave the gradient of the mean loss on the weights, and return the mean of each term.
 

@@ -8,12 +8,15 @@ import signal
 import pytest
 
 from alambique.data import corpus as corpus_module
-from alambique.recipes import builtin, opening
+from alambique.recipes import builtin, inputs, opening
 from alambique.runs.folder import RunFolder
 from alambique.runs.signals import Pause
+from alambique.runs.state import State
 from alambique.trainer.loop import Trainer
 from tests.commands import alambique, log_of, refused, sets, start, summary_of, wait_for_step, weights_of
 from tests.corpora import TINY_RECIPE, documents, write_rows
+from tests.decide.conftest import bert, intents, mini, modernbert, train  # noqa: F401 (fixtures)
+from tests.encoders import TOPICS, requests
 
 PAUSE = "--pause-after", 1e-6  # after one step
 
@@ -27,26 +30,39 @@ def assert_same_run(first, second):
     assert without_time(log_of(first)) == without_time(log_of(second))
 
 
+def language_command(request, folder, weights, loss):
+    recipe, trained = map(request.getfixturevalue, ("tiny_recipe", "trained"))
+    data = write_rows(folder / "a.jsonl", documents(5, seed=9))  # so small that steps cross epochs
+    command = ["train", recipe, "--data", data, *([] if weights == "fresh" else ["--base", trained])]
+    return command + (
+        [] if loss == "ce" else ["--teacher", trained, *sets(f"distill.cache={str(loss == 'cached').lower()}")]
+    )
+
+
+def decision_command(request, folder, weights, loss):
+    """An adapter goes on ModernBERT with joint attention, and every weight on BERT with separate."""
+    recipe, base = ("dinah-0", "modernbert") if weights == "lora" else ("dinah-mini", "bert")
+    rows = [
+        {"state": text, "options": [*TOPICS], "label": label, "probabilities": [1, 2, 3, 4]}
+        for text, label in requests(10)
+    ]
+    command = ["train", recipe, "--base", request.getfixturevalue(base), "--data", write_rows(folder / "a.jsonl", rows)]
+    command += sets("train.batch=4", "train.device=cpu", "optimizer.adamw_lr=0.002")
+    command += ["--teacher", request.getfixturevalue("mini")] if "live" in loss else []
+    return command + (sets("distill.temperature=2") if "stored" in loss else [])
+
+
 @pytest.mark.parametrize(
     ("weights", "loss", "optimizer"),
-    itertools.product(["fresh", "base", "lora", "lora-int8"], ["ce", "live", "cached"], ["muon", "adamw"]),
+    [
+        *itertools.product(["fresh", "base", "lora", "lora-int8"], ["ce", "live", "cached"], ["muon", "adamw"]),
+        *itertools.product(["base", "lora"], ["decision", "decision-live", "decision-stored"], ["muon", "adamw"]),
+    ],
 )
-def test_every_combination_trains_and_resumes_bit_for_bit(
-    tmp_path, monkeypatch, tiny_recipe, trained, weights, loss, optimizer
-):
-    data = write_rows(tmp_path / "a.jsonl", documents(5, seed=9))  # so small that steps cross epochs
-    command = [
-        "train",
-        tiny_recipe,
-        "--data",
-        data,
-        "--steps",
-        6,
-        *sets(f"optimizer.name={optimizer}", "train.precision=auto", "train.valid_steps=2"),
-    ]
-    command += [] if weights == "fresh" else ["--base", trained]
+def test_every_combination_trains_and_resumes_bit_for_bit(request, tmp_path, monkeypatch, weights, loss, optimizer):
+    command = (decision_command if "decision" in loss else language_command)(request, tmp_path, weights, loss)
+    command += ["--steps", 6, *sets(f"optimizer.name={optimizer}", "train.precision=auto", "train.valid_steps=2")]
     command += sets(f"lora.frozen={'int8' if 'int8' in weights else 'exact'}") if "lora" in weights else []
-    command += [] if loss == "ce" else ["--teacher", trained, *sets(f"distill.cache={str(loss == 'cached').lower()}")]
     alambique(*command, "--out", tmp_path / "whole")
     monkeypatch.setenv("ALAMBIQUE_CACHE", str(tmp_path / "another cache"))
     for _ in range(2):
@@ -55,7 +71,7 @@ def test_every_combination_trains_and_resumes_bit_for_bit(
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
     log = log_of(tmp_path / "cut")
     assert [line["step"] for line in log] == [1, 2, 3, 4, 5, 6] and len({line["valid_loss"] for line in log[1::2]}) == 3
-    assert log[-1]["tokens"] > summary_of(tmp_path / "cut")["sources"]["corpus"]["corpus_tokens"]
+    assert State.read(RunFolder(tmp_path / "cut").checkpoint_file).position["corpus"]["epoch"] > 0
 
 
 def test_signals_a_kill_and_a_full_disk_lose_nothing(tmp_path, tiny_recipe, corpus):
@@ -135,6 +151,7 @@ def test_other_files_are_never_overwritten(tmp_path, tiny_recipe, corpus):
 
 def test_a_bad_row_met_late_saves_the_run_and_mending_it_resumes(tmp_path, monkeypatch, tiny_recipe):
     monkeypatch.setattr(corpus_module, "BLOCK_CHARS", 3000)
+    monkeypatch.setattr(inputs, "SNIFFED_ROWS", 10)
     texts = documents(100, seed=5)
     data = write_rows(tmp_path / "data" / "a.jsonl", [*texts[:80], {"texto_errado": "x"}, *texts[80:]])
     other = write_rows(tmp_path / "data" / "b.jsonl", documents(3, seed=6))

@@ -1,0 +1,105 @@
+"""The torch side of a decision model: transformers' own encoder, and the mean vector of each span."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
+
+from alambique.data.vocabulary import Vocabulary
+from alambique.decide.portable import Head, Pass
+from alambique.errors import InputError
+from alambique.models.building import loading, quieten
+from alambique.models.resolve import ModelRef
+
+CPU_GROUP_TOKENS, GPU_GROUP_TOKENS = 2048, 1 << 15
+CPU_SPARE_TOKENS, GPU_SPARE_TOKENS = 48, 4096  # padding that costs about as much as one more call of the encoder
+
+
+def encoder_config(model: ModelRef) -> PreTrainedConfig:
+    with loading(model, "an encoder"):
+        return AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+
+
+def encoder_skeleton(config: PreTrainedConfig, vocab_size: int = 0) -> PreTrainedModel:
+    config = copy.deepcopy(config)
+    config.vocab_size = max(config.vocab_size, vocab_size)
+    with torch.device("meta"):
+        return freeze_pooler(AutoModel.from_config(config, trust_remote_code=False))
+
+
+def load_encoder(model: ModelRef, device: torch.device) -> PreTrainedModel:
+    quieten()
+    with loading(model, "an encoder"):
+        encoder, report = AutoModel.from_pretrained(
+            model.fetch(), dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
+        raise InputError(f"{model.name}: its weights lack {min(missing)}. Restore the files.")
+    return freeze_pooler(encoder).to(device).eval()
+
+
+def freeze_pooler(encoder: PreTrainedModel) -> PreTrainedModel:
+    """BERT's pooler is never read. It stays, so that transformers finds every weight that it expects."""
+    for name, weight in encoder.named_parameters():
+        weight.requires_grad_(weight.requires_grad and not name.startswith("pooler."))
+    return encoder
+
+
+@torch.no_grad()
+def add_marker(encoder: PreTrainedModel, head: Head) -> None:
+    """[OPT] begins as a copy of [CLS], so that an option alone reads as any sentence did to the base."""
+    if head.marker >= encoder.config.vocab_size:
+        encoder.resize_token_embeddings(head.marker + 1, mean_resizing=False)
+    table = encoder.get_input_embeddings().weight
+    table[head.marker] = table[head.begin]
+
+
+def save_decider(encoder: PreTrainedModel, vocabulary: Vocabulary, head: Head, folder: Path) -> None:
+    encoder.config.decision = asdict(head)
+    encoder.save_pretrained(folder)
+    vocabulary.save(folder)
+
+
+def span_vectors(encoder: PreTrainedModel, passes: Sequence[Pass]) -> Tensor:
+    """Unit vectors [spans, hidden] in fp32, in the order of the passes and of their spans."""
+    device, firsts = encoder.device, np.cumsum([0, *(len(each.spans) for each in passes)])
+    sums = torch.zeros(firsts[-1] + 1, encoder.config.hidden_size, device=device)  # the last takes all other tokens
+    for group in _groups([len(each.ids) for each in passes], device):
+        shape = len(group), len(passes[group[-1]].ids)
+        ids = np.full(shape, encoder.config.pad_token_id or 0, np.int64)
+        mask, owners = np.zeros(shape, np.int64), np.full(shape, firsts[-1])
+        for row, index in enumerate(group):
+            tokens, spans = passes[index]
+            ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+            for owner, (start, stop) in enumerate(spans, firsts[index]):
+                owners[row, start:stop] = owner
+        ids_there, mask_there, owners_there = (torch.from_numpy(array).to(device) for array in (ids, mask, owners))
+        states = encoder(input_ids=ids_there, attention_mask=mask_there).last_hidden_state
+        sums = sums.index_add(0, owners_there.flatten(), states.flatten(0, 1).float())
+    return torch.nn.functional.normalize(sums[:-1])
+
+
+@torch.no_grad()
+def encode(encoder: PreTrainedModel, passes: Sequence[Pass]) -> np.ndarray:
+    return span_vectors(encoder.eval(), passes).cpu().numpy()
+
+
+def _groups(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
+    """Passes of like length, shortest first. Options are a few tokens long and states hundreds."""
+    most, spare = (CPU_GROUP_TOKENS, CPU_SPARE_TOKENS) if device.type == "cpu" else (GPU_GROUP_TOKENS, GPU_SPARE_TOKENS)
+    group: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        padded = len(group) * lengths[index]
+        if group and (padded + lengths[index] > most or padded - tokens > spare):
+            yield group
+            group, tokens = [], 0
+        group.append(index)
+        tokens += lengths[index]
+    if group:
+        yield group
