@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 FINAL = "####"  # GSM8K's mark before the result
-NUMBER = re.compile(r"(?:(?<![\w)])[-−])?[0-9]+(?:[.,][0-9]+)*")
+NUMBER = re.compile(r"(?:(?<![\w)])[-−])?\d+(?:[.,]\d+|[\u00a0\u202f]\d{3}(?!\d))*(?:[eE][-+]?\d{1,3}\b)?")
 NO_JSON = object()
 
 
@@ -16,9 +16,10 @@ def final_number(text: str) -> set[Decimal]:
     marked = NUMBER.findall(text.partition(FINAL)[2])
     numbers = marked[:1] or NUMBER.findall(text)[-1:]
     readings = set()
-    for number in numbers:
+    for written in numbers:
+        number = "".join(written.split())  # thousands may be set apart by no-break spaces
         for group, point in (",.", ".,"):
-            if re.fullmatch(rf"[-−]?(\d+|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{point}\d+)?", number):
+            if re.fullmatch(rf"[-−]?(\d+|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{point}\d+)?([eE].+)?", number):
                 readings.add(Decimal(number.replace("−", "-").replace(group, "").replace(point, ".")))
     return readings
 

@@ -108,6 +108,9 @@ def test_numbers_that_only_look_signed_or_grouped():
     assert final_number("páginas 10-12") == {12}
     assert final_number("1,500") == {1500, Decimal("1.5")}
     assert final_number("0.500") == {Decimal("0.5")}
+    assert (
+        final_number("1\u00a0500,5") == final_number("1.5005E+03") == final_number("１５００.５") == {Decimal("1500.5")}
+    )
     assert final_number("nada") == set()
     assert likeliest_match(["42", "na praça"]) == likeliest_match(["[nota]"]) == "exact"
 
