@@ -31,7 +31,7 @@ def generate(
         raise InputError("--repetition-penalty must lie between 0.01 and 100; 1 turns it off.")
     if not is_unicode(prompt):
         raise InputError("PROMPT is not valid UTF-8. Set the terminal's encoding to UTF-8.")
-    found = resolve(model).check_model()
+    found = resolve(model).check_language_model()
 
     from alambique.models.generation import Sampling
     from alambique.models.generation import generate as continue_prompt

@@ -1,7 +1,7 @@
 """From tasks to results: read each task's exam, have one or two models sit them all, and sum up the marks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,14 @@ def _read_exam(task: Task, name: str, field: str | None) -> Exam:
         return decisions_exam(task)
     readers = {"choices": choices_exam, "last-word": last_word_exam, "answers": answers_exam, "language": language_exam}
     return readers[task.task](task)
+
+
+def check_can_sit(model: ModelRef, tasks: Iterable[str]) -> None:
+    for task in tasks:
+        if task != "decisions":
+            model.check_language_model()
+        elif not model.check_model().decides:
+            raise InputError(f"{model.name} is not a decision model. Train one with the recipe dinah-mini.")
 
 
 def sit(model: ModelRef, papers: Sequence[Paper]) -> list[Sitting]:

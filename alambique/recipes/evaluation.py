@@ -6,7 +6,7 @@ from pathlib import Path
 from alambique.config.loading import build_suite, read_table
 from alambique.config.schema import Task
 from alambique.errors import InputError
-from alambique.evals.tasks import Result, read_papers, result_of, sit, suite_result
+from alambique.evals.tasks import Result, check_can_sit, read_papers, result_of, sit, suite_result
 from alambique.models.resolve import resolve
 from alambique.recipes.leaks import find_leaks
 
@@ -22,6 +22,8 @@ def evaluate(
         task.model_copy(update={"limit": min(filter(None, (task.limit, limit)), default=None)})
         for task in (*tasks, *(suite.tasks if suite else ()))
     ]
+    for each in filter(None, (model, other)):
+        check_can_sit(each, (task.task for task in wanted))
     papers = read_papers(wanted, model.run.recipe().data.field if model.run else None)
     ours, theirs = sit(model, papers), sit(other, papers) if other else None
     leaks = find_leaks(model, [paper.exam.texts for paper in papers])

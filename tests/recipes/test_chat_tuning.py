@@ -118,3 +118,35 @@ def test_packing_places_every_example_once_and_leaves_no_two_rows_that_would_fit
     assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
     sizes = sorted(int(np.take(lengths, row).sum()) for row in rows)
     assert max(sizes, default=0) <= 50 and (len(sizes) < 2 or sizes[0] + sizes[1] > 50)
+
+
+def test_the_order_of_packing_is_part_of_the_checkpoint_format():
+    assert pack([3, 9, 5, 1, 5, 6, 2, 4], 10) == [[1, 3], [5, 7], [2, 4], [0, 6]]
+
+
+def test_the_mochat_recipes_are_planned_before_their_data_is_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base, chat = (alambique("train", name, "--dry-run", "--json").json for name in ("mochat-base", "mochat-chat"))
+    assert base["parameters"] == chat["parameters"] == pytest.approx(1.4e9, rel=0.02)
+    assert (base["tokens_per_step"], base["steps"]) == (1_048_576, 5460)
+    assert [stage["start"] * 5460 for stage in base["mixture"]] == [0, 4641]
+    assert list(base["mixture"][1]["shares"].values()) == pytest.approx([0.281, 0.498, 0.06, 0.161])
+    assert chat["steps"] * chat["tokens_per_step"] == pytest.approx(2.05e9, rel=0.001)
+    assert chat["mixture"][0]["shares"]["chat-pt"] == 0.615
+    assert "mochat-base: no such folder" in refused("train", "mochat-chat", "--base", "./x/mochat-base", "--dry-run")
+    assert "data/en: no such file" in refused("train", "mochat-base", "--out", "run")
+
+
+def test_the_laptop_pair_runs_from_the_folders_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, language in enumerate(("pt", "en")):
+        write_rows(tmp_path / f"data/{language}/a.jsonl", documents(20, seed))
+        write_rows(tmp_path / f"data/valid/{language}/a.jsonl", documents(1, seed + 5))
+        write_rows(tmp_path / f"data/chat-{language}/a.jsonl", conversations(20, seed))
+        write_rows(tmp_path / f"data/valid/chat-{language}/a.jsonl", conversations(1, seed + 5))
+    small = "--steps", 1, *sets("data.context=48"), "--json"
+    alambique("train", "laptop-base", *small, *sets("model.layers=1"), "--out", "runs/laptop-base")
+    summary = alambique("train", "laptop-chat", *small, "--out", "runs/laptop-chat", expect=1).json
+    assert [gate["value"] is None for gate in summary["gates"]] == [False] * 4
+    assert [cost["data"] for cost in summary["text_cost"]] == ["en", "pt"]
+    assert alambique("train", "laptop-base", "--data", "data/pt", "--dry-run", "--json").json["mixture"] == []
