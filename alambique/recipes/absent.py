@@ -1,4 +1,4 @@
-"""Let a dry run plan a built-in recipe before the data and the base that it expects are in place."""
+"""What becomes of a built-in recipe when the folders that it expects are not there."""
 
 import logging
 import os
@@ -14,10 +14,20 @@ from alambique.recipes.builtin import builtin_file
 log = logging.getLogger(__name__)
 
 
+def without_absent_gates(recipe: Recipe, builtin: dict[str, Any]) -> Recipe:
+    """For --data, which takes the place of the recipe's own folders."""
+    absent, gates = _absent(recipe, builtin), recipe.gates or []
+    if dropped := [gate.name for gate in gates if gate.data in absent]:
+        log.warning(
+            "This run goes without the gates %s, whose files are not there. --set gates.NAME.data=PATH keeps one.",
+            first_few(dropped),
+        )
+    return recipe.model_copy(update={"gates": [gate for gate in gates if gate.name not in dropped] or None})
+
+
 def without_absent_inputs(recipe: Recipe, builtin: dict[str, Any]) -> Recipe:
-    """Only the built-in recipe's own paths may be absent: one that the user typed is still an error."""
-    absent = {path for path in _local_paths(builtin) if not os.path.exists(path)} & set(_local_paths(to_table(recipe)))
-    if not absent:
+    """For a dry run, which plans with what there is."""
+    if not (absent := _absent(recipe, builtin)):
         return recipe
     log.warning(
         "Training will need %s, which this plan does without.", first_few(sorted(map(os.path.relpath, absent)), 12)
@@ -35,6 +45,11 @@ def without_absent_inputs(recipe: Recipe, builtin: dict[str, Any]) -> Recipe:
         gate for gate in table.get("gates", ()) if not (gate["data"] in absent or (fresh and "against" in gate))
     ]
     return Recipe.model_validate(table)
+
+
+def _absent(recipe: Recipe, builtin: dict[str, Any]) -> set[str]:
+    """Only the built-in recipe's own paths count: one that the user typed is still an error."""
+    return {path for path in _local_paths(builtin) if not os.path.exists(path)} & set(_local_paths(to_table(recipe)))
 
 
 def _local_paths(table: dict[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from alambique.data.split import Split
 from alambique.data.vocabulary import Vocabulary
 from alambique.errors import InputError
 from alambique.files import atomic_folder, check_format, first_few, read_json, write_json
+from alambique.recipes.absent import without_absent_gates
 from alambique.recipes.builtin import FOLDER, recipe_file
 from alambique.recipes.inputs import Inputs, gather
 from alambique.runs import identity
@@ -39,7 +40,9 @@ class Request:
         return read_table(recipe_file(self.recipe), Path() if self.builtin else None)
 
     def new_recipe(self) -> Recipe:
-        return build_recipe(self.table(), self.overrides, self.recipe)
+        table = self.table()
+        recipe = build_recipe(table, self.overrides, self.recipe)
+        return without_absent_gates(recipe, table) if self.builtin and "data.sources" in self.overrides else recipe
 
     def recipe_for(self, run: RunFolder) -> Recipe:
         """For a run that has started, the stored recipe stands in for its built-in one, which may have been retuned."""

@@ -137,6 +137,16 @@ def test_the_mochat_recipes_are_planned_before_their_data_is_there(tmp_path, mon
     assert "data/en: no such file" in refused("train", "mochat-base", "--out", "run")
 
 
+def test_data_replaces_a_built_in_recipes_folders_and_their_gates(trained, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = "--base", trained, "--data", corpus, *sets("data.context=64", f"gates.text-pt.data={corpus}")
+    assert "its files are all validation files" in refused("train", "laptop-chat", *given, "--dry-run")
+    chats = write_rows(tmp_path / "chats.jsonl", conversations(20))
+    planned = alambique("train", "laptop-chat", *given, "--data", chats, "--dry-run", "--json")
+    assert planned.json["gates"] == ["text-pt"]
+    assert "without the gates replies-pt, replies-en, text-en" in planned.err
+
+
 def test_the_laptop_pair_runs_from_the_folders_that_it_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, language in enumerate(("pt", "en")):
