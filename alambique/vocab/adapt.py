@@ -30,7 +30,6 @@ from alambique.vocab.timing import measure_decode_cost
 BUDGET = 1024
 ROWS_PER_USE = 500  # by default a new token is seen in one row of so many,
 MIN_ROWS = (5, 30)  # within these bounds
-COPY_FACTOR = 10
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ def adapt(
     decode_cost = wishes.decode_cost or measure_decode_cost(model, round(before["prompt"] or before["completion"]))
     sample = Sample(fields, decode_cost)
     min_rows = wishes.min_rows or int(np.clip(sample.rows // ROWS_PER_USE, *MIN_ROWS))
-    criterion = Criterion(wishes.by, min_rows, int(float(os.environ.get("VX_COPY", COPY_FACTOR)) * min_rows))
+    criterion = Criterion(wishes.by, min_rows)
     log.info("Choosing tokens on %s of %s rows.", f"{len(drawn):,}", f"{rows:,}")
     cue = _cue(fields) if original.chat_template and any(d.kind in ("chat", "instruction") for d in drawn) else ""
     grown = base.with_macros(choose_macros(base, sample, criterion, macro_budget, cue))
@@ -131,11 +130,11 @@ def _recipes(table: Table, base: Table, old_ids: dict[str, int], sample: Sample)
     for left, right in table.merges:
         pieces.setdefault(left + right, pieces[left] + pieces[right])
     pieces |= {macro: base.backend.encode(macro, add_special_tokens=False).tokens for macro in table.macros}
-    counts = np.bincount(sample.encode(base)[0], minlength=base.size) if table.size else np.zeros(base.size)
+    counts = np.bincount(sample.encode(base)[0], minlength=base.size)
     recipes = []
     for token in table.ids:
         known = [piece for piece in pieces[token] if piece in old_ids]
-        shares = [float(1 + counts[base.ids[piece]]) ** -float(os.environ.get("VX_POWER", 0.5)) for piece in known]
+        shares = [float(1 + counts[base.ids[piece]]) ** -0.5 for piece in known]
         recipes.append([(old_ids[piece], share / sum(shares)) for piece, share in zip(known, shares, strict=True)])
     return recipes
 

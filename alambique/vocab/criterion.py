@@ -11,11 +11,14 @@ COPIED = 0.1
 COPIED_INTO_ANSWER = 0.85
 
 
+def copy_limit(generated: np.ndarray) -> np.ndarray:
+    return np.where(generated, COPIED_INTO_ANSWER, COPIED)
+
+
 @dataclass(frozen=True)
 class Criterion:
     by: Literal["cost", "frequency"]
     min_rows: int  # fewer would leave a row undertrained, and might spell out someone's private text
-    copy_rows: int  # a copy that gets a token must be learned by heart, where its pieces were copied by a known skill
 
     def worth(self, saved: np.ndarray, price: np.ndarray) -> np.ndarray:
         """Of occurrences that each save `saved` tokens of `price`."""

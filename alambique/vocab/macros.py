@@ -9,11 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 
-from alambique.vocab.criterion import COPIED, COPIED_INTO_ANSWER, Criterion
+from alambique.vocab.criterion import Criterion, copy_limit
 from alambique.vocab.overlaps import Overlaps
 from alambique.vocab.sample import Sample
 from alambique.vocab.spans import Atoms, Span
@@ -21,6 +21,7 @@ from alambique.vocab.table import Table
 
 ROUNDS = 24
 ROUND_RANGE = 4  # a round takes spans down to this fraction of its best; below, a longer span may be worth more
+CANDIDATES = 50_000  # a round looks at no more: a long passage that repeats holds millions
 STRAY_SHARE = 0.02  # of a macro's matches may cut a word in two
 TRIAL_BYTES = 200_000
 TRIAL_MACROS = 64
@@ -40,8 +41,7 @@ def choose_macros(table: Table, sample: Sample, criterion: Criterion, budget: in
     if not budget or not sample.text:
         return []
     trial = sample.head(TRIAL_BYTES)
-    share = trial.rows / sample.rows
-    scaled = Criterion(criterion.by, *(max(2, round(n * share)) for n in (criterion.min_rows, criterion.copy_rows)))
+    scaled = replace(criterion, min_rows=max(2, round(criterion.min_rows * trial.rows / sample.rows)))
     edges = _choose_edges(table, trial, scaled, min(budget, TRIAL_MACROS), cue)
     return _Search(table, sample, criterion, cue, edges).run(budget)
 
@@ -122,7 +122,7 @@ class _Search:
         overlaps = Overlaps([*self.table.added, *macros])
         taken: list[str] = []
         floor = 0.0
-        candidates = (entry for entry in atoms.repeated() if self._may_be(entry[1].text))
+        candidates = (entry for entry in islice(atoms.repeated(), CANDIDATES) if self._may_be(entry[1].text))
         for worth, span, places in _best_first(atoms, candidates):
             if worth <= floor or len(taken) == room:
                 break
@@ -143,14 +143,11 @@ class _Search:
         )
 
     def _is_learnable(self, text: str, starts: np.ndarray) -> bool:
-        """Not if few rows hold it, nor if it holds part of a value that answers copy, or a whole one that is rare."""
-        rows = len(np.unique(self.sample.row[starts]))
-        if rows < self.criterion.min_rows:
-            return False
-        starts = starts[:: 1 + len(starts) // 256]
-        limit = COPIED_INTO_ANSWER if self.sample.generated[starts].mean() > 0.5 else COPIED
-        copied = self.sample.copied[starts[:, None] + np.arange(len(text.encode()))].mean(0) > limit
-        return not (copied[0] or copied[-1] or (copied.any() and rows < self.criterion.copy_rows))
+        """Whether enough rows hold it, and neither end lies in a value that answers copy from their prompts."""
+        sample, limit = self.sample, copy_limit(self.sample.generated[starts]).mean()
+        ends = starts, starts + len(text.encode()) - 1
+        common = len(np.unique(sample.row[starts])) >= self.criterion.min_rows
+        return common and all(sample.copied[end].mean() <= limit for end in ends)
 
     def _is_sound(self, text: str) -> bool:
         tokenizer, sample = self.table.backend, self.sample

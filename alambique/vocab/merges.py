@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from alambique.vocab.criterion import COPIED, Criterion
+from alambique.vocab.criterion import Criterion
 from alambique.vocab.sample import Sample
 from alambique.vocab.table import Pair, Table
 
@@ -19,8 +19,6 @@ MAX_PIECES = 64  # a longer word is a blob, and merging is quadratic in it
 class _Word:
     pieces: list[str]
     worth: float = 0.0  # of one token less in each occurrence
-    count: int = 0
-    copied: float = 0.0
     rows: set[int] = field(default_factory=set)
 
 
@@ -48,7 +46,7 @@ def choose_merges(table: Table, sample: Sample, criterion: Criterion, budget: in
         token = "".join(pair)
         if -promised != worth[pair] or token in table.ids or token in merges:
             continue
-        if not _is_learnable([words[index] for index in sorted(holders[pair])], criterion):
+        if not _is_common((words[index] for index in holders[pair]), criterion.min_rows):
             continue
         merges[token] = pair
         changed: set[Pair] = set()
@@ -61,12 +59,11 @@ def choose_merges(table: Table, sample: Sample, criterion: Criterion, budget: in
     return list(merges.values())
 
 
-def _is_learnable(words: list[_Word], criterion: Criterion) -> bool:
-    is_copy = sum(word.copied for word in words) > COPIED * sum(word.count for word in words)
+def _is_common(words: Iterable[_Word], min_rows: int) -> bool:
     rows: set[int] = set()
     for word in words:
         rows |= word.rows
-        if len(rows) >= (criterion.copy_rows if is_copy else criterion.min_rows):
+        if len(rows) >= min_rows:
             return True
     return False
 
@@ -103,18 +100,11 @@ def _words(table: Table, sample: Sample, criterion: Criterion) -> list[_Word]:
     several = (stops - starts > 1) & (stops - starts <= MAX_PIECES)
     starts, stops = starts[several], stops[several]
     last = np.cumsum(table.lengths[ids])[stops - 1] - 1  # each word's last byte
-    columns = (
-        starts,
-        stops,
-        criterion.worth(np.ones(len(last)), sample.price[last]),
-        sample.copied[last],
-        sample.row[last],
-    )
+    columns = starts, stops, criterion.worth(np.ones(len(last)), sample.price[last]), sample.row[last]
     words: dict[tuple[int, ...], _Word] = {}
-    for start, stop, worth, copied, row in zip(*(column.tolist() for column in columns), strict=True):
+    for start, stop, worth, row in zip(*(column.tolist() for column in columns), strict=True):
         if (key := tuple(ids[start:stop])) not in words:
             words[key] = _Word([table.tokens[token] for token in key])
-        word = words[key]
-        word.worth, word.count, word.copied = word.worth + worth, word.count + 1, word.copied + copied
-        word.rows.add(row)
+        words[key].worth += worth
+        words[key].rows.add(row)
     return list(words.values())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from alambique.vocab.criterion import Criterion
+from alambique.vocab.criterion import Criterion, copy_limit
 from alambique.vocab.sample import Sample
 
 MAX_ATOMS = 32  # in one round; a later one can join the results
@@ -36,6 +36,7 @@ class Atoms:
         self.offset = np.flatnonzero(np.where(in_macro | after_macro, token_edge, sample.edge))
         self._tokens_before = np.searchsorted(starts, self.offset)
         self._inside_token = ~token_edge[self.offset]
+        self._is_macro = in_macro[self.offset[:-1]]
         self._taken = np.zeros(len(self.offset), bool)
 
     def worths(self, places: np.ndarray, atoms: int) -> np.ndarray:
@@ -76,6 +77,8 @@ class Atoms:
         terms = (np.frombuffer(sample.text, np.uint8) + np.uint64(1)) * powers[1:]
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])[offset]
         inverses, row, field = inverses[offset], sample.row[offset[:-1]], np.append(sample.field[offset[:-1]], -1)
+        copied = sample.copied[offset[:-1]] - copy_limit(sample.generated[offset[:-1]])
+        copied[self._is_macro] = -1
         places = np.arange(len(offset) - 1, dtype=np.int32)
         for atoms in range(1, MAX_ATOMS + 1):
             places = places[field[places + atoms - 1] == field[places]]
@@ -90,6 +93,8 @@ class Atoms:
             rows = np.bincount(group, is_first | np.append(True, np.diff(row[places]) != 0))
             common = rows >= self.criterion.min_rows
             worth = np.bincount(group, self.worths(places, atoms)) * common * (atoms > 1)
+            for atom in (places, places + atoms - 1):  # a macro would swallow the boundary of a copied value
+                worth *= np.bincount(group, copied[atom]) <= 0
             yield self._spans(atoms, places, firsts, worth)
             places = np.sort(places[common[group]])
 
