@@ -44,7 +44,7 @@ def chat(
         raise InputError("--system is not valid UTF-8. Set the terminal's encoding to UTF-8.")
     if model.endswith(".gguf"):
         raise InputError(f"chat takes a run or a model's folder. For a GGUF, use: alambique serve {shlex.quote(model)}")
-    found = resolve(model).check_model()
+    found = resolve(model).check_language_model()
     if not found.vocabulary.chat_template:
         raise InputError(
             f"{model} has no chat template: it continues text, with `alambique generate`. To chat, tune it first:\n"

@@ -3,7 +3,7 @@
 import json
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from alambique.recipes.manual import python_manual
 VALID_TOKENS = 12_000
 SHARES = {"teacher": 0.55, "student": 0.32}  # of the minutes; the rest goes to tokenizer, adapter, releases, report
 FEWEST_MINUTES = 0.2  # for one training: with less, start-up leaves it no steps
+SHORTEST_REPEAT = 40  # characters; shorter paragraphs are headings and stock phrases
 SMALL_TEACHER = ("model.hidden=192", "model.heads=6", "model.head_dim=32", "model.ffn=576", "model.layers=4")
 SAMPLE_CORPUS = Path(__file__).with_name("template") / "corpus"
 
@@ -43,13 +44,27 @@ def demo(data: str | None, out: Path, minutes: float, command: Command) -> dict[
     write_json(marker, asked)
     with locked(out / ".lock", f"{out} is in use by another demo. Choose another --out."):
         text = data or str(out / "python-manual.jsonl")
-        if not data:
-            _write_documents(Path(text), [Document(page) for page in python_manual()])
+        if not (data or Path(text).exists()):  # a demo that was begun keeps its text
+            _write_documents(Path(text), [Document(page) for page in without_repeats(python_manual())])
         result = _steps(text, valid or _held_out(text), out, minutes, command)
     # The manual is too short for a longer run, which would only learn it by heart.
     longer = ["train", "laptop-teacher", "--data", text, "--out", "runs/teacher"]
     prompting = ["generate", str(out / "student"), "Return the"]
     return result | {"next": f"alambique {shlex.join(longer if data else prompting)}"}
+
+
+def without_repeats(pages: Iterable[str]) -> Iterator[str]:
+    """The manual prints some sections under several topics, which would put held-out text into training."""
+    seen: set[str] = set()
+    for page in pages:
+        kept = []
+        for paragraph in page.split("\n\n"):
+            words = " ".join(paragraph.split())
+            if len(words) < SHORTEST_REPEAT or words not in seen:
+                kept.append(paragraph)
+            seen.add(words)
+        if (text := "\n\n".join(kept)).strip():
+            yield text
 
 
 def _held_out(data: str) -> list[Document]:

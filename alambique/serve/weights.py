@@ -49,7 +49,7 @@ def prepare(weights: Path | ModelRef) -> Served:
 
 
 def _exportable(model: ModelRef) -> ModelRef:
-    model.check_model()
+    model.check_language_model()
 
     from alambique.release.gguf import check_exportable
 

@@ -26,5 +26,5 @@ def test_the_demo_goes_all_the_way_without_a_network_by_commands_that_can_be_rep
 
 
 def test_every_python_ships_enough_text():
-    text = "".join(python_manual())
-    assert len(text) > 1_000_000 and "assert" in text
+    text = "".join(demo.without_repeats(python_manual()))
+    assert len(text) > 1_000_000 and text.count('The "while" statement is used for repeated execution') == 1

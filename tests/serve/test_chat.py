@@ -1,3 +1,4 @@
+import re
 import unicodedata
 
 import pytest
@@ -10,7 +11,7 @@ from alambique.models.generation import Sampling, Writer
 from alambique.models.resolve import resolve
 from alambique.serve.conversation import Conversation
 from alambique.serve.terminal import printable
-from tests.commands import refused
+from tests.commands import alambique, refused
 
 GREEDY = Sampling(16, 0, 1, 1, None)
 
@@ -107,3 +108,10 @@ def test_a_model_without_a_template_is_told_what_to_do(chat, trained):
     said = chat(trained, "Oi", expect=2).err
     assert "no chat template" in said and "alambique generate" in said and f"--base {trained}" in said
     assert "alambique serve" in refused("chat", "a.gguf")
+
+
+def test_a_report_samples_a_chat_model_through_its_template(tmp_path, tuned):
+    alambique("report", tuned, "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    pairs = re.findall(r"<mark>([^<]*)</mark></p>\s*<small>Expected: ([^<]*)", page)
+    assert len(pairs) == 3 and all(written == expected for written, expected in pairs)

@@ -58,14 +58,9 @@ def _check_out(out: Path) -> None:
 def _render(runs: list[Run]) -> str:
     from alambique.evals.report import plots
 
-    # On a linear axis, a run a tenth as long as another is a smudge at its left edge.
-    spans = [run.curves["loss", None].tokens for run in runs if ("loss", None) in run.curves]
-    uneven = spans and 10 * min(span[-1] for span in spans) < max(span[-1] for span in spans)
-    log_from = max(1, min(span[0] for span in spans)) if uneven else None
-
     def chart(key: Key, title: str, note: str) -> dict[str, Any]:
         shown = [run for run in runs if key in run.curves]
-        svg = plots.plot_curves(key[0], [(run.number, run.curves[key]) for run in shown], log_from)
+        svg = plots.plot_curves(key[0], [(run.number, run.curves[key]) for run in shown])
         return {"title": title, "note": note, "svg": svg, "runs": shown}
 
     keys = dict.fromkeys(key for run in runs for key in run.curves)

@@ -49,8 +49,10 @@ def _short(count: float, _: object = None) -> str:
     return f"{count:.4g}"
 
 
-def plot_curves(figure: str, curves: Sequence[tuple[int, Curve]], log_from: float | None) -> Markup:
-    """With `log_from`, tokens are on a log scale from there on, which keeps a place for the base at 0."""
+def plot_curves(figure: str, curves: Sequence[tuple[int, Curve]]) -> Markup:
+    # On a linear axis, a run a tenth as long as another is a smudge at its left edge.
+    ends = [curve.tokens[-1] for _, curve in curves]
+    uneven = 0 < 10 * min(ends) < max(ends)
     with _axes(2.6, left=0.14, bottom=0.44) as axes:
         for number, curve in curves:
             colour, dash = look(number)
@@ -60,12 +62,12 @@ def plot_curves(figure: str, curves: Sequence[tuple[int, Curve]], log_from: floa
                 axes.fill_between(curve.tokens, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
         axes.grid(axis="y")
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=ROUND, integer=True))
-        if log_from:
-            first = 10 ** np.floor(np.log10(log_from))
+        if uneven:  # linear below the first step, which keeps a place for a base's figure at 0
+            first = 10 ** np.floor(np.log10(min(curve.tokens[curve.tokens > 0][0] for _, curve in curves)))
             axes.set_xscale("symlog", linthresh=first, linscale=0.7)
             axes.xaxis.set_major_locator(FixedLocator([0, *(first * 10.0**power for power in range(14))]))
         axes.set_xlim(left=0)
-        axes.set_xlabel("tokens, on a log scale" if log_from else "tokens", labelpad=2)
+        axes.set_xlabel("tokens, on a log scale" if uneven else "tokens", labelpad=2)
         axes.xaxis.set_major_formatter(FuncFormatter(_short))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=ROUND))
         low, high = min(curve.low.min() for _, curve in curves), max(curve.high.max() for _, curve in curves)

@@ -34,7 +34,7 @@ def add_samples(run: Run) -> None:
     if run.condition != "finished" or run.facts.valid_bpb is None:  # a decision model writes nothing
         return
     try:
-        model = resolve(str(run.folder.path)).check_model()
+        model = resolve(str(run.folder.path)).check_language_model()
         if model.base.missing_bytes():
             run.remarks.append("It has no samples, because its base would have to be downloaded.")
         else:
