@@ -50,6 +50,8 @@ def adapt(
     """`licensed` is the folder with the model's licence files, and `declared` its card's metadata."""
     original = model.vocabulary
     base = Table.read(original, model.name)
+    if len(set(model.config.get(folder.KEY, {}).get("new_ids", ()))) > 1:
+        log.warning("%s was adapted before, and LoRA will train only the rows that are added now.", model.name)
     named = {original.backend.id_to_token(token) for token in (*folder.named_ids(model), original.end, *original.begin)}
     roles = {original.special_text(role) for role in original.config if role.endswith("_token") and "add_" not in role}
     protected = {*BYTES, *base.added, *(base.ids.keys() & (named | roles | {base.layout["model"]["unk_token"]}))}
@@ -143,7 +145,7 @@ def _warn(table: Table, first_new: int, min_rows: int, budget: int) -> None:
     if table.size > first_new:
         log.warning(
             "A new token spells out text from your data, so a macro token can carry private text to whoever gets the "
-            "model. Each was seen in at least %s; read them at the end of tokenizer.json before you share it.",
+            "model. Each was seen in at least %s; read added_tokens in tokenizer.json before you share it.",
             counted(min_rows, "different row"),
         )
     elif budget:

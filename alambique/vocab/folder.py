@@ -62,6 +62,7 @@ def write_settings(
                 out / name, settings | ({"vocab_size": vocabulary.size, KEY: note} if name == CONFIGS[0] else {})
             )
     vocabulary.save(out)
+    (out / "tokenizer.json").write_bytes(vocabulary.backend.to_str(pretty=True).encode())  # to be read by people too
     if (templates := model.folder / "additional_chat_templates").is_dir():
         shutil.copytree(templates, out / templates.name, copy_function=shutil.copyfile)
 

@@ -26,10 +26,11 @@ class Overlaps:
 
     def admits(self, token: str, worth: float = 0) -> bool:
         text = token.encode()
-        for size in range(1, len(text)):
+        length = len(text)
+        for size in range(1, length):
             start, end = text[:size], text[-size:]
-            follows = self._shortest_ending_in.get(start, len(text) + 1) <= len(text)
-            if follows or self._longest_beginning_with.get(end, 0) >= len(text):
+            follows = self._shortest_ending_in.get(start, length + 1) <= length
+            if follows or self._longest_beginning_with.get(end, 0) >= length:
                 self.refused[(start if follows else end).decode()] += round(worth)
                 return False
         return True
