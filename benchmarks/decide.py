@@ -26,15 +26,16 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_limits
 from transformers import AutoModel, AutoTokenizer
 
 from alambique.cli.main import run
 from alambique.decide.portable import option_text
 from alambique.models.building import quieten
 
-STEPS = {10: 10, 50: 30, 250: 60, 1000: 100}  # by the number of examples
+STEPS = {10: 5, 50: 20, 250: 40, 1000: 80}  # by the number of examples
 SEEDS = (0, 1, 2)
-TEST_ROWS, VALID_ROWS, OUT_OF_SCOPE_ROWS, SNIPS_HELD_OUT = 1500, 500, 500, 1500
+TEST_ROWS, VALID_ROWS, OUT_OF_SCOPE_ROWS, SNIPS_HELD_OUT = 1000, 300, 500, 1500
 E5 = "intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52", "query: "
 MINILM = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41", ""
 
@@ -112,6 +113,7 @@ def similarity(task: Task, which: tuple[str, str, str]) -> Scores:
     return task.scores([labels[best] for best in cosines.argmax(1)], cosines.max(1))
 
 
+@threadpool_limits.wrap(1, "blas")  # its threads fight with torch's
 def regression(task: Task, examples: Examples) -> Scores:
     centre = embed(E5, examples).mean(0)  # e5's vectors lie close together, and the regression converges poorly on them
     train, valid, queries = (embed(E5, each) - centre for each in (examples, task.valid, task.queries))

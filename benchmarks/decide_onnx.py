@@ -19,7 +19,7 @@ from statistics import median
 
 import harness
 
-ROWS = {512: 12, 8192: 2}  # by length
+ROWS = {512: 8, 8192: 2}  # by length
 CONTENDERS = ("torch", "plain", "release")
 
 
@@ -40,13 +40,12 @@ def export_plainly(run: Path, release: Path, folder: Path) -> None:
 
 def long_decisions(run: Path, file: str, tokens: int) -> list[tuple[str, str, tuple[str, ...]]]:
     """Each fills one pass of about `tokens`, with the texts of one label."""
-    from alambique.data.finding import find_files
     from alambique.decide.loading import stored_layout
     from alambique.decide.portable import TooLong
     from alambique.decide.rows import labels_of, read_decisions, with_options
     from alambique.models.resolve import resolve
 
-    layout, rows = stored_layout(resolve(str(run))), read_decisions(find_files(file))
+    layout, rows = stored_layout(resolve(str(run))), read_decisions(file)
     rows, found = with_options(rows, labels_of(rows)), []
     for index, first in enumerate(rows[: ROWS[tokens]]):
         state = ""

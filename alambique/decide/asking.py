@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from alambique.data.decoding import is_unicode
-from alambique.data.finding import find_files
-from alambique.data.readers import Reading
 from alambique.decide.explaining import explain
 from alambique.decide.fields import Row, check_options
 from alambique.decide.loading import lay_out, load_decider, score_rows, stored_layout
@@ -53,7 +51,7 @@ def decide_one(model: ModelRef, asked: Asked) -> Answer:
 
 def decide_many(model: ModelRef, spec: str, asked: Asked) -> list[Answer]:
     known = stored_layout(model).head.options
-    rows = read_decisions(find_files(spec), Reading(model.run.recipe().data.field if model.run else None))
+    rows = read_decisions(spec, model.run.recipe().data.field if model.run else None)
     rows = with_options(rows, asked.options or joined(labels_of(rows), known))
     return _answers(model, [replace(row, question=row.question or asked.question) for row in rows], asked)
 

@@ -68,25 +68,34 @@ def save_decider(encoder: PreTrainedModel, vocabulary: Vocabulary, head: Head, f
 def span_vectors(encoder: PreTrainedModel, passes: Sequence[Pass]) -> Tensor:
     """Unit vectors [spans, hidden] in fp32, in the order of the passes and of their spans."""
     device, firsts = encoder.device, np.cumsum([0, *(len(each.spans) for each in passes)])
-    sums = torch.zeros(firsts[-1] + 1, encoder.config.hidden_size, device=device)  # the last takes all other tokens
-    for group in _groups([len(each.ids) for each in passes], device):
-        shape = len(group), len(passes[group[-1]].ids)
-        ids = np.full(shape, encoder.config.pad_token_id or 0, np.int64)
-        mask, owners = np.zeros(shape, np.int64), np.full(shape, firsts[-1])
-        for row, index in enumerate(group):
-            tokens, spans = passes[index]
-            ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
-            for owner, (start, stop) in enumerate(spans, firsts[index]):
-                owners[row, start:stop] = owner
-        ids_there, mask_there, owners_there = (torch.from_numpy(array).to(device) for array in (ids, mask, owners))
-        states = encoder(input_ids=ids_there, attention_mask=mask_there).last_hidden_state
-        sums = sums.index_add(0, owners_there.flatten(), states.flatten(0, 1).float())
+    groups = [_padded(passes, group, firsts) for group in _groups([len(each.ids) for each in passes], device)]
+    # One look-up for all groups, since the gradient of each would be as large as the whole table.
+    ids = torch.cat([group[0].flatten() for group in groups]).to(device)
+    embedded = encoder.get_input_embeddings()(ids).split([group[0].numel() for group in groups])
+    sums = torch.zeros(firsts[-1] + 1, encoder.config.hidden_size, device=device)
+    for group, inputs in zip(groups, embedded, strict=True):
+        _, mask, owners = group.to(device)
+        states = encoder(inputs_embeds=inputs.unflatten(0, mask.shape), attention_mask=mask).last_hidden_state
+        sums = sums.index_add(0, owners.flatten(), states.flatten(0, 1).float())
     return torch.nn.functional.normalize(sums[:-1])
 
 
 @torch.no_grad()
 def encode(encoder: PreTrainedModel, passes: Sequence[Pass]) -> np.ndarray:
     return span_vectors(encoder.eval(), passes).cpu().numpy()
+
+
+def _padded(passes: Sequence[Pass], group: list[int], firsts: np.ndarray) -> Tensor:
+    """[3, passes, longest]: ids, attention mask, and each token's span, which is one past the last if it has none."""
+    padded = np.zeros((3, len(group), len(passes[group[-1]].ids)), np.int64)
+    ids, mask, owners = padded
+    owners[:] = firsts[-1]
+    for row, index in enumerate(group):
+        tokens, spans = passes[index]
+        ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        for owner, (start, stop) in enumerate(spans, firsts[index]):
+            owners[row, start:stop] = owner
+    return torch.from_numpy(padded)
 
 
 def _groups(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:

@@ -12,6 +12,7 @@ from alambique.decide.fields import Row
 from alambique.decide.loading import score_rows
 from alambique.decide.portable import Decider, Decision, state_text
 
+MAX_PATH_CHARS = 200  # a field nested deeper is taken out whole
 SENTENCE = re.compile(r"\S.*?(?:[.!?…]+[\"'”’»)]*(?=\s)|[。！？]+|$)", re.MULTILINE)
 
 
@@ -53,7 +54,8 @@ def _without(value: Any, path: str) -> Iterator[tuple[Any, str]]:
     for key in value if isinstance(value, dict) else range(len(value)):
         inner, rest = value[key], value.copy()
         place = f"{path}[{key}]" if isinstance(value, list) else f"{path}{'.' if path else ''}{key}"
-        if (isinstance(inner, dict | list) and inner) or (isinstance(inner, str) and len(SENTENCE.findall(inner)) > 1):
+        parts = SENTENCE.findall(inner)[1:] if isinstance(inner, str) else isinstance(inner, dict | list) and inner
+        if parts and len(place) < MAX_PATH_CHARS:
             for less, part in _without(inner, place):
                 rest = value.copy()
                 rest[key] = less

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,12 @@ from alambique.decide.portable import state_text
 from alambique.files import first_few
 
 MAX_OPTIONS = 10_000
+STATES = ("state", "text", "estado", "texto", "context", "sentence", "utterance")
 NAMES = {
-    "state": ("state", "text", "estado", "texto", "context", "sentence", "utterance"),
-    "question": ("question", "pergunta"),
+    "state": STATES,
+    "question": ("question", "pergunta", "query"),
     "options": ("options", "choices", "opcoes"),
-    "label": ("label", "answer", "intent", "category", "class", "rotulo", "resposta", "categoria", "classe"),
+    "label": ("label", "answer", "gold", "intent", "category", "class", "rotulo", "resposta", "categoria", "classe"),
     "votes": ("votes", "distribution", "votos"),
     "probabilities": ("probabilities", "probs"),
 }
@@ -44,33 +46,35 @@ class Row:
         return [option for option, share in self.wanted.items() if share == most]
 
 
-def roles(names: Iterable[str], field: str | None) -> dict[str, str]:
-    """Which of a row's fields is its state, its question and so on. `field` names the state's."""
+def roles(names: Iterable[str], states: Sequence[str]) -> dict[str, str]:
+    """Which of a row's fields is its state, its question and so on. `states` are the names that a state may have."""
     present = {plain_name(name): name for name in reversed(list(names))}
-    known = NAMES | ({"state": (plain_name(field),)} if field else {})
+    known = NAMES | {"state": tuple(map(plain_name, states))}
     found = {role: next((present[name] for name in each if name in present), None) for role, each in known.items()}
-    usable = found["state"] or (found["question"] and not field)
+    usable = found["state"] or (found["question"] and len(states) > 1)  # one that the user named must be there
     return {role: name for role, name in found.items() if name} if usable else {}
 
 
-def no_state(names: list[str], field: str | None) -> str:
-    wanted = f'"{field}"' if field else '"state", "text" or "question"'
+def no_state(names: list[str], states: Sequence[str]) -> str:
+    wanted = '"state", "text" or "question"' if len(states) > 1 else f'"{states[0]}"'
     return f"no {wanted} field (found: {first_few(names) or 'none'}). Rename the one that holds the text."
 
 
-def to_row(raw: Any, field: str | None, place: str) -> Row:
+def to_row(raw: Any, place: str, states: Sequence[str] = STATES) -> Row:
     if isinstance(raw, str):
-        raw, field = {"state": raw}, None
+        raw = {states[0]: raw}
     if not isinstance(raw, dict):
         raise ValueError('expected an object, such as {"state": "…", "options": ["a", "b"], "label": "a"}.')
-    if not (names := roles(raw, field)):
-        raise ValueError(no_state(list(raw), field))
+    if not (names := roles(raw, states)):
+        raise ValueError(no_state(list(raw), states))
     cells = {role: raw[name] for role, name in names.items() if raw[name] is not None and raw[name] != ""}
     try:
         state = state_text(cells.get("state", ""))
     except TypeError:  # Parquet has dates and bytes
         state = state_text(json.dumps(cells["state"], default=str))
     question = _text(cells.get("question", ""), "the question")
+    if not (state or question):
+        raise ValueError("no text to decide about. Add a state or a question, or remove the row.")
     listed = _listed(cells["options"]) if "options" in cells else []
     options = check_options([_text(option, "an option") for option in listed]) if "options" in cells else ()
     label = cells.get("label")
@@ -103,7 +107,7 @@ def _text(value: Any, what: str) -> str:
         raise ValueError(f"{what} must be text, not {value!r:.60}.")
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return json.dumps(value) if isinstance(value, bool) else str(value).strip()
+    return json.dumps(value) if isinstance(value, bool) else unicodedata.normalize("NFC", str(value).strip())
 
 
 def _unpacked(cell: Any) -> Any:
@@ -142,9 +146,10 @@ def _shares(cell: Any, options: tuple[str, ...], name: str) -> Shares:
     given = _unpacked(cell)
     if isinstance(given, list) and options and len(given) == len(options):
         given = dict(zip(options, given, strict=True))
-    if not isinstance(given, dict):
+    elif isinstance(given, dict):  # Parquet gives every row the keys of all rows
+        given = {_text(option, "an option"): value for option, value in given.items() if value is not None}
+    else:
         raise ValueError(f'"{name}" needs a number for each of the row\'s options, or an object of option to number.')
-    given = {option.strip(): value for option, value in given.items() if value is not None}
     if options and (unknown := given.keys() - set(options)):
         raise ValueError(f'"{name}" names {min(unknown)!r:.60}, which is none of the options. Mend its spelling.')
     try:

@@ -22,7 +22,8 @@ def need_onnx(*modules: str) -> None:
 
 
 def stored_layout(model: ModelRef) -> Layout:
-    return Layout(model.vocabulary.backend, stored_head(model))
+    head = stored_head(model)  # first, since it refuses a model of another kind
+    return Layout(model.vocabulary.backend, head)
 
 
 def load_decider(model: ModelRef, device: str = "auto") -> Decider:

@@ -10,7 +10,7 @@ from alambique.data.corpus import Corpus
 from alambique.decide.fields import Row
 from alambique.decide.loading import lay_out
 from alambique.decide.portable import Head, Layout, TooLong
-from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_options
+from alambique.decide.rows import check_answered, joined, labels_of, read_corpus, with_options
 from alambique.errors import InputError
 from alambique.files import counted
 
@@ -58,7 +58,7 @@ def prepare(
         sets[name] = [row for row in rows if _digest(row) not in reserved]
         if not sets[name]:
             raise InputError(f"source {name}: all its rows are validation rows too. Validate on others.")
-        _describe(name, sets[name], len(rows) - len(sets[name]))
+        _describe(name, sets[name], len(rows) - len(sets[name]), layout)
     if held_out := bool(valid):
         log.info("Validation: %s.", counted(sum(map(len, valid.values())), "decision"))
     else:
@@ -73,7 +73,7 @@ def prepare(
 
 
 def _read(corpus: Corpus, known: Sequence[str], layouts: Mapping[str, Layout]) -> list[Row]:
-    rows = read_decisions(corpus.files, corpus.reading)
+    rows = read_corpus(corpus)
     check_answered(rows)
     fitting, refused = [], []
     for row in with_options(rows, joined(labels_of(rows), known)):
@@ -127,11 +127,18 @@ def own_tokens(layout: Layout, row: Row) -> int:
     return sum(len(each.ids) for each in lay_out(layout, row) if each.ids[0] != layout.head.marker)
 
 
-def _describe(name: str, rows: list[Row], spared: int) -> None:
+def _describe(name: str, rows: list[Row], spared: int, layout: Layout) -> None:
     fewest, most = (pick(len(row.options) for row in rows) for pick in (min, max))
     offered = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
     left_out = f"; left out: {spared:,} held out for validation" if spared else ""
     log.info("Source %s: %s among %s options%s.", name, counted(len(rows), "decision"), offered, left_out)
+    spellings: dict[tuple[int, ...], str] = {}
+    for option in rows[0].options:
+        if (twin := spellings.setdefault(layout.option(option).ids, option)) != option:
+            log.warning(
+                "Source %s: the model cannot tell %.60r from %.60r. Spell them alike, or apart.", name, twin, option
+            )
+            break
     answer, count = Counter(row.right[0] for row in rows).most_common(1)[0]
     chance = sum(1 / len(row.options) for row in rows) / len(rows)
     if len(rows) >= FEWEST_TO_DOMINATE and count / len(rows) > (1 + chance) / 2:

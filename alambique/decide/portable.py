@@ -58,12 +58,12 @@ class Decision(NamedTuple):
 
 def state_text(state: Any) -> str:
     """JSON is spelt one way, whether it comes as a value or as text."""
-    if isinstance(state, str):
-        try:
-            state = json.loads(state) if state.lstrip().startswith(("{", "[")) else state
-        except (ValueError, RecursionError):
-            return state.strip()
-    return state.strip() if isinstance(state, str) else json.dumps(state, ensure_ascii=False, sort_keys=True)
+    if not isinstance(state, str):
+        return json.dumps(state, ensure_ascii=False, sort_keys=True)
+    try:
+        return state_text(json.loads(state)) if state.lstrip().startswith(("{", "[")) else state.strip()
+    except (ValueError, RecursionError):
+        return state.strip()
 
 
 def option_text(option: str) -> str:
@@ -77,14 +77,14 @@ class Layout:
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True  # "[OPT]" in a user's text stays text
         self.head, self._tokenizer = head, tokenizer
-        self._option = lru_cache(1 << 16)(lambda option: self._alone(head.marker, option_text(option)))
+        self.option = lru_cache(1 << 16)(lambda option: self._alone(head.marker, option_text(option)))
 
     def lay_out(self, state: Any, question: str, options: Sequence[str]) -> list[Pass]:
         """Options that do not fit beside the state go on in further passes. Raises TooLong."""
         head, texts = self.head, [text for text in (state_text(state), question.strip()) if text] or [""]
         ids, (span,) = self._alone(head.begin, texts[0])
         ids += self._alone(head.begin, texts[1]).ids[1:] if texts[1:] else ()
-        offered = [self._option(option) for option in options]
+        offered = [self.option(option) for option in options]
         longest = max(len(option.ids) for option in offered)
         needed = len(ids) + longest if head.attention == "joint" else max(len(ids), longest)
         if needed > head.context:

@@ -5,27 +5,38 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from alambique.config.filters import Filter
+from alambique.data.corpus import Corpus
 from alambique.data.decoding import row_error
-from alambique.data.finding import DataFile
-from alambique.data.readers import Reading, passes, read_rows
-from alambique.decide.fields import MAX_OPTIONS, Row, no_state, roles, to_row
+from alambique.data.finding import DataFile, find_files
+from alambique.data.readers import passes, read_rows
+from alambique.decide.fields import MAX_OPTIONS, STATES, Row, no_state, roles, to_row
 from alambique.errors import InputError
 from alambique.files import write_text
 
 MAX_ROWS = 5_000_000
 
 
-def read_decisions(files: Sequence[DataFile], reading: Reading | None = None) -> list[Row]:
-    field, where = (reading.field, reading.where) if reading else (None, None)
+def read_corpus(corpus: Corpus) -> list[Row]:
+    field = corpus.reading.field
+    return _read(corpus.files, (field,) if field else STATES, corpus.reading.where)
+
+
+def read_decisions(spec: str, field: str | None = None) -> list[Row]:
+    """`field` is one more name that the state may have."""
+    return _read(find_files(spec), (field, *STATES) if field else STATES, None)
+
+
+def _read(files: Sequence[DataFile], states: Sequence[str], where: Filter | None) -> list[Row]:
     rows: list[Row] = []
     shared: dict[tuple[str, ...], tuple[str, ...]] = {}
     for file in files:
         name = str(file)
-        for place, raw in read_rows(file, lambda names: bool(roles(names, field)), lambda n: no_state(n, field)):
+        for place, raw in read_rows(file, lambda names: bool(roles(names, states)), lambda n: no_state(n, states)):
             try:
                 if where and not passes(raw, where):
                     continue
-                row = to_row(raw, field, f"{name}, {place}")
+                row = to_row(raw, f"{name}, {place}", states)
             except ValueError as error:
                 raise row_error(file, place, str(error)) from error
             except RecursionError as error:
@@ -41,7 +52,9 @@ def read_decisions(files: Sequence[DataFile], reading: Reading | None = None) ->
 def check_answered(rows: Iterable[Row]) -> None:
     for row in rows:
         if not row.wanted:
-            raise InputError(f'{row.place}: no "label", "votes" or "probabilities". Add one, or remove the row.')
+            raise InputError(
+                f'{row.place}: no "label", "votes" or "probabilities". Call the answer\'s field one of these.'
+            )
 
 
 def labels_of(rows: Iterable[Row]) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from alambique.config.schema import Task
-from alambique.data.finding import find_files
 from alambique.decide.fields import Row
 from alambique.decide.loading import load_decider, score_rows
 from alambique.decide.portable import Decision
@@ -19,8 +18,8 @@ BINS = 10
 REFUSED = "refused as too long, counted as wrong"
 
 
-def decisions_exam(task: Task) -> Exam:
-    found = read_decisions(find_files(task.data))
+def decisions_exam(task: Task, field: str | None = None) -> Exam:
+    found = read_decisions(task.data, field)
     check_answered(found)
     labels, found = labels_of(found), found[: task.limit]
 

@@ -9,17 +9,15 @@ from typing import Any
 
 from alambique.config.schema import Recipe
 from alambique.data.corpus import Corpus
-from alambique.data.finding import DataFile
 from alambique.data.vocabulary import Vocabulary
 from alambique.decide.bases import marked_vocabulary, special_ids, usable_context
 from alambique.decide.calibration import PRESENCE
 from alambique.decide.loading import lay_out, stored_layout
 from alambique.decide.material import VALID_FILE, Material, own_tokens, prepare
 from alambique.decide.portable import Head, Layout
-from alambique.decide.rows import read_decisions, write_decisions
+from alambique.decide.rows import read_corpus, read_decisions, write_decisions
 from alambique.errors import InputError
 from alambique.models.resolve import ModelRef
-from alambique.recipes.sources import corpora
 from alambique.runs.folder import RunFolder
 
 SAMPLED_ROWS = 1000
@@ -87,10 +85,9 @@ def gather_decisions(
     return Decisions(recipe, vocabulary, layouts, training, validation)
 
 
-def trained_states(run: RunFolder, recipe: Recipe) -> Iterator[str]:
-    """For the leak check: the text of the sources' rows, less what was held out for validation."""
-    valid = read_decisions([DataFile(run.inputs / VALID_FILE, VALID_FILE)]) if run.summary().get("held_out") else []
+def trained_states(run: RunFolder, corpus: Corpus) -> Iterator[str]:
+    """For the leak check: the text of a source's rows, less what was held out for validation."""
+    valid = read_decisions(str(run.inputs / VALID_FILE)) if run.summary().get("held_out") else []
     held_out = {row.state or row.question for row in valid}
-    for corpus in corpora(recipe)[0]:
-        texts = (row.state or row.question for row in read_decisions(corpus.files, corpus.reading))
-        yield from (text for text in texts if text not in held_out)
+    texts = (row.state or row.question for row in read_corpus(corpus))
+    return (text for text in texts if text not in held_out)

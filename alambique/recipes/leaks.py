@@ -38,51 +38,49 @@ def find_leaks(model: ModelRef, sets: Sequence[Sequence[str]]) -> list[Leak | No
     found: list[Leak | None] = []
     for items, part in zip(sets, np.split(shares, np.cumsum(list(map(len, sets)))[:-1]), strict=True):
         share = float(np.average(part, weights=[max(len(item), 1) for item in items]))
-        found.append({"items": int((part >= LEAKED).sum()), "n": len(items), "share": share} | training.facts())
+        found.append(
+            {"items": int((part >= LEAKED).sum()), "n": len(items), "share": share, "complete": training.complete}
+        )
     return found
 
 
 class _TrainingText:
     def __init__(self, model: ModelRef) -> None:
-        self._model, self.chars, self._complete = model, 0, True
-
-    def facts(self) -> Leak:
-        return {"complete": self._complete}
+        self._model, self.chars, self.complete = model, 0, True
 
     def __iter__(self) -> Iterator[str]:
-        for run in islice(_lineage(self._model), MAX_ANCESTORS):
+        for run in islice(self._lineage(), MAX_ANCESTORS):
             try:
                 for text in _texts_of(run):
                     if self.chars < ANNOUNCED_CHARS <= self.chars + len(text):
                         log.info("Looking for leaks in the training text.")
                     self.chars += len(text)
                     if self.chars > MAX_CHARS:
-                        self._complete = False
+                        self.complete = False
                         return
                     yield text
             except InputError as error:
-                self._complete = False
+                self.complete = False
                 log.warning("The leak check cannot read what %s was trained on: %s", run.path.name, error)
 
-
-def _lineage(model: ModelRef) -> Iterator[RunFolder]:
-    while model.run:
-        yield model.run
-        base, started_from = model.run.recipe().model.base, model.run.summary()["fingerprints"]["base"]
-        if not base or model.run.summary()["pins"].get(base, base).endswith(f"@{started_from}"):
-            return  # random weights, or the Hub's
-        try:
-            model = resolve(base)
-        except InputError as error:
-            log.warning("The leak check leaves out the base's training text: %s", error)
-            return
+    def _lineage(self) -> Iterator[RunFolder]:
+        model = self._model
+        while model.run:
+            yield model.run
+            base, started_from = model.run.recipe().model.base, model.run.summary()["fingerprints"]["base"]
+            if not base or base.endswith(f"@{started_from}"):
+                return  # random weights, or the Hub's
+            try:
+                if (model := resolve(base)).revision != started_from:
+                    raise InputError(f"{base} is no longer the model that the run started from.")
+            except InputError as error:
+                self.complete = False
+                log.warning("The leak check leaves out what the base was trained on: %s", error)
+                return
 
 
 def _texts_of(run: RunFolder) -> Iterator[str]:
     recipe = run.recipe()
-    if recipe.decision:
-        yield from trained_states(run, recipe)
-        return
     position: dict[str, Any] = {}
     with suppress(OSError, InputError):  # without the checkpoint, every shard counts as read
         position = State.read(run.checkpoint_file).position
@@ -91,6 +89,9 @@ def _texts_of(run: RunFolder) -> Iterator[str]:
         was = {digest for _, digest in listed.get(f"source {corpus.name}", [])}
         if was != {content_hash(file.path) for file in corpus.files}:
             raise InputError(f"the files of source {corpus.name} have changed since.")
+        if recipe.decision:
+            yield from trained_states(run, corpus)
+            continue
         shards = shards_read(position[corpus.name]) if corpus.name in position else None
         for block in islice(corpus.blocks(held_out), shards):
             yield from ("\n".join(document.parts) for document in block.documents)

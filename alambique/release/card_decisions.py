@@ -43,7 +43,7 @@ def decision_usage(contents: Contents) -> list[str]:
             "print(choice, probabilities, confidence)"
         )
         parts += ["From this folder, after `pip install onnxruntime tokenizers`:", f"```python\n{code}\n```"]
-        parts.append("In a project of your own, `import decide` and call `decide.load(FOLDER)`.")
+        parts.append("Or copy decide.py into your project, and call `decide.load(FOLDER)`.")
         if head.options:
             parts.append(f"Leave the options out to offer the {len(head.options):,} that it was trained on.")
     parts += ["With Alambique:", '```sh\nalambique decide . --state "your text" --option first --option second\n```']

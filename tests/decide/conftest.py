@@ -4,6 +4,7 @@ from tests.commands import alambique, sets
 from tests.encoders import requests, write_encoder, write_labelled
 
 QUICK = sets("optimizer.adamw_lr=0.005", "train.batch=16", "train.device=cpu", "train.precision=fp32")
+QUICK += sets("decision.scale=20")  # so that retuning a recipe moves no test
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score, brier_score_loss, f1_score
 from alambique.decide.fields import Row
 from alambique.decide.portable import Decision
 from alambique.evals.decisions import calibration_error, marks
-from tests.commands import alambique, refused
+from tests.commands import alambique, refused, sets
 from tests.corpora import write_rows
 from tests.encoders import TOPICS, requests, write_labelled
 
@@ -57,6 +57,19 @@ def test_a_state_that_does_not_fit_is_refused_and_counts_as_wrong(tmp_path, mini
     (result,) = alambique("eval", mini, "--decisions", data, "--json").json["results"]
     assert (result["n"], result["accuracy"], result["refused"]) == (4, 0.75, 1)
     assert result["chance_corrected"] == pytest.approx(2 / 3)
+
+
+def test_a_field_named_for_training_must_be_there_and_serves_later_commands_too(tmp_path, train, intents):
+    data = write_rows(
+        tmp_path / "a.jsonl", [{"frase": text, "text": "x", "label": label} for text, label in requests(8)]
+    )
+    assert 'no "frase" field' in refused(*train(tmp_path / "run", *sets("data.field=frase")))
+    alambique(*train(tmp_path / "run", *sets("data.field=frase"), data=data, steps=1))
+    for file in (data, intents):
+        assert (
+            alambique("decide", tmp_path / "run", "--data", file, "--json").json["decisions"][0]["state"]
+            == requests(1)[0][0]
+        )
 
 
 def test_bad_requests_are_refused(tmp_path, mini):

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.data.finding import find_files
 from alambique.decide.fields import NAMES, to_row
 from alambique.decide.rows import joined, labels_of, read_decisions, with_options
 from alambique.errors import InputError
@@ -18,7 +17,7 @@ ASKED = {"state": "s", "options": ["no", "yes"]}
 
 
 def read(path):
-    return read_decisions(find_files(str(path)))
+    return read_decisions(str(path))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def read(path):
     ],
 )
 def test_an_answer_is_a_label_a_place_or_a_distribution(row, wanted):
-    assert to_row(ASKED | row, None, "").wanted == wanted
+    assert to_row(ASKED | row, "").wanted == wanted
 
 
 @pytest.mark.parametrize(
@@ -50,6 +49,8 @@ def test_an_answer_is_a_label_a_place_or_a_distribution(row, wanted):
         ({"options": ["a", "a "]}, "there twice"),
         ({"options": ["a"]}, "2 to 10,000 options"),
         ({"options": ["a", None]}, "must be text"),
+        ({"state": " "}, "no text"),
+        ({"votes": [1, None]}, "must hold numbers"),
         ({"votes": [1]}, "a number for each"),
         ({"votes": [0, 0]}, "not all zero"),
         ({"votes": [-1, 2]}, "below zero"),
@@ -71,7 +72,7 @@ VALUES = st.recursive(
 @given(st.fixed_dictionaries({"state": VALUES}, optional={name: VALUES for name in NAMES if name != "state"}))
 def test_any_row_is_either_refused_in_words_or_sound(raw):
     with contextlib.suppress(ValueError):
-        row = to_row(raw, None, "")
+        row = to_row(raw, "")
         assert not row.wanted or sum(row.wanted.values()) == pytest.approx(1)
         assert not row.options or set(row.wanted) <= set(row.options)
 

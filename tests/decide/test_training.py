@@ -5,16 +5,17 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from alambique.config.schema import Distill
+from alambique.decide.bases import ENCODERS
 from alambique.decide.batches import Offers
 from alambique.decide.calibration import calibrate
-from alambique.decide.encoder import load_encoder
+from alambique.decide.encoder import load_encoder, span_vectors
 from alambique.decide.fields import Row
 from alambique.decide.loading import lay_out, load_decider, stored_layout
 from alambique.decide.objective import DecisionLoss
-from alambique.decide.portable import Head, weigh
+from alambique.decide.portable import Head, Pass, weigh
 from alambique.models.resolve import resolve
 from tests.commands import alambique, log_of, refused, sets, summary_of
 from tests.corpora import write_rows
@@ -66,6 +67,15 @@ def test_an_untrained_model_is_its_bases_own_similarity(tmp_path, train, bert):
     assert cosines == pytest.approx(torch.cosine_similarity(state, torch.stack(options)).numpy(), abs=1e-5)
 
 
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_every_family_gives_padded_passes_the_vectors_that_they_have_alone(kind):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    encoder = AutoModel.from_config(AutoConfig.for_model(kind, vocab_size=20, pad_token_id=1, **shape)).eval()
+    passes = [Pass((2, 5, 6, 7, 3), ((0, 2), (3, 5))), Pass((4, 3), ((0, 2),)), Pass((9,) * 90, ((0, 90),))]
+    alone = [encoder(torch.tensor([ids]))[0][0, start:stop].mean(0) for ids, spans in passes for start, stop in spans]
+    torch.testing.assert_close(span_vectors(encoder, passes), torch.nn.functional.normalize(torch.stack(alone)))
+
+
 @pytest.mark.parametrize("live", [True, False])
 def test_the_loss_and_its_gradient_follow_the_formula(mini, joint, live):
     rows = [
@@ -97,7 +107,7 @@ def test_the_loss_and_its_gradient_follow_the_formula(mini, joint, live):
 def test_a_student_learns_from_a_teacher_or_from_what_it_wrote(tmp_path, train, joint, unseen):
     texts = [text for text, _ in requests(300, seed=2)]
     mislabelled = write_labelled(tmp_path / "a.csv", zip(texts, [*TOPICS][::-1] * 75, strict=True))
-    alambique(*train(tmp_path / "live", "--teacher", joint, *sets("distill.ce_weight=0"), data=mislabelled))
+    alambique(*train(tmp_path / "live", "--teacher", joint, *sets("distill.ce_weight=0"), data=mislabelled, steps=70))
     stored = tmp_path / "stored.json"
     stored.write_text(alambique("decide", joint, "--data", write_rows(tmp_path / "b.jsonl", texts), "--json").out)
     alambique(*train(tmp_path / "stored", *sets("distill.temperature=2"), data=stored))
@@ -118,9 +128,10 @@ def test_calibration_finds_the_true_scale_and_doubts_what_is_far_from_every_opti
 
 
 def test_what_is_left_out_or_lopsided_is_said(tmp_path, train):
-    rows = [*(row for row in requests(60) if row[1] == "pay_bill"), ("rain", "GetWeather"), ("song " * 200, "pay_bill")]
+    rows = [*(row for row in requests(60) if row[1] == "pay_bill"), ("rain", "Pay_bill"), ("song " * 200, "pay_bill")]
     err = alambique(*train(tmp_path / "run", data=write_labelled(tmp_path / "a.csv", rows), steps=1)).err
     assert "'pay_bill' dominates, in 94%" in err
+    assert "cannot tell 'Pay_bill' from 'pay_bill'" in err
     assert "too long: 1 row. The first is" in err and "line 18: the state and question take 202 tokens" in err
     assert "validation uses the training rows" in err and summary_of(tmp_path / "run")["held_out"] is False
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from alambique.data.finding import DataFile
 from alambique.decide import portable
 from alambique.decide.encoder import encode, load_encoder
 from alambique.decide.loading import score_rows, stored_layout
@@ -38,11 +37,7 @@ def write_runnable(model: ModelRef, folder: Path) -> Agreement | None:
     model.vocabulary.save(folder)
     encoder, layout = load_encoder(model, torch.device("cpu")), stored_layout(model)
     file = model.run.inputs / VALID_FILE if model.run else None
-    rows = (
-        first_rows(read_decisions([DataFile(file, file.name)]), layout, CHECKED_TOKENS)
-        if file and file.exists()
-        else []
-    )
+    rows = first_rows(read_decisions(str(file)), layout, CHECKED_TOKENS) if file and file.exists() else []
     exact = list(score_rows(Decider(layout, partial(encode, encoder)), rows))
     log.info("Exporting to ONNX.")
     write_onnx(encoder, folder / ONNX_FILE)
