@@ -25,10 +25,11 @@ def review_lines(summary: dict[str, Any]) -> Iterator[str]:
         if found:
             yield f"Validation set {name}: {wording.leak(found)}."
     for result in summary.get("text_cost", ()):
-        yield f"Raw text {result['data']}: {wording.figure(result)}, {wording.comparison(result)}."
+        leaked = f" But {wording.leak(result['leak'])}." if result["leak"] and result["leak"]["items"] else ""
+        yield f"Raw text {result['data']}: {wording.figure(result)}, {wording.comparison(result)}.{leaked}"
     if gates := summary.get("gates"):
         rows = [(gate["name"], gate["limit"], shown_value(gate), outcome(gate)) for gate in gates]
         yield from table([("gate", "limit", "found", ""), *rows])
         for gate in gates:
-            if details := "; ".join(wording.details(gate["result"]) if "result" in gate else ()):
+            if details := wording.gate_notes(gate):
                 yield f"Gate {gate['name']}: {details}."

@@ -189,6 +189,9 @@ def sweep(
         rows.append(
             [rank if done else "", *run["settings"].values(), *scores, run["steps"], round(run["seconds"] or 0)]
         )
+    if any("failed_gates" in run for run in result["runs"]):
+        failed = ["failed gates", *(", ".join(run.get("failed_gates", ())) for run in result["runs"])]
+        rows = [[*row, names] for row, names in zip(rows, failed, strict=True)]
     show(context, result, as_json, table(rows))
     if result["status"] == "diverged":
         raise AlambiqueError("every run of the sweep diverged. Try lower learning rates.")

@@ -47,6 +47,15 @@ class AnswerEncoder:
         text = self._render([(role, self._shield(text)) for role, text in turns], reply_follows=True)
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
+    @cached_property
+    def turn_end(self) -> int:
+        """The token that training puts after an answer, which a base's own files may not list as an end."""
+        return (
+            self._chat((("user", "a"), ("assistant", "b")))[0][-1]
+            if self.vocabulary.chat_template
+            else self.vocabulary.end
+        )
+
     def _chat(self, turns: Sequence[Turn]) -> Example:
         marked = [
             (role, f"{OPEN}{self._shield(text)}{CLOSE}" if role == "assistant" and text else self._shield(text))

@@ -13,6 +13,7 @@ from alambique.data.answers import AnswerEncoder
 from alambique.data.documents import CHAT_FIELDS
 from alambique.evals.exam import Exam, Examinee, Marks
 from alambique.evals.matching import FINAL, MATCHES, can_match, likeliest_match
+from alambique.evals.overlap import telltale
 from alambique.evals.prompts import Prompt, encode_prompt, has_prompt, in_template, is_pair, read_turns
 from alambique.evals.rows import Row, as_text, exam_rows
 from alambique.evals.shots import FEWER_SHOTS, draw_shots, fit_shots, worded
@@ -40,10 +41,13 @@ def answers_exam(task: Task) -> Exam:
         with row.blamed():
             if not all(can_match(match, answer) for answer in item.answers):
                 raise ValueError(f"its answer holds no {match} value. Mend it, or match in another way.")
-    one_paragraph = not any(PARAGRAPH.search(answer.strip()) for item in pool for answer in item.answers)
+    one_paragraph = match == "number" or not any(PARAGRAPH.search(a.strip()) for item in pool for a in item.answers)
+
+    def solved(item: Item) -> tuple[Prompt, str]:
+        return item.prompt, PARAGRAPH.sub("\n", item.answers[0]) if one_paragraph else item.answers[0]
 
     def lay_out(examinee: Examinee, encoder: AnswerEncoder, item: Item, shots: list[int]) -> list[int] | None:
-        ids = encode_prompt(encoder, item.prompt, [(pool[shot].prompt, pool[shot].answers[0]) for shot in shots])
+        ids = encode_prompt(encoder, item.prompt, [solved(pool[shot]) for shot in shots])
         # A shot is not worth the room to reason in, but an item alone needs room for its result only.
         needed = item.answers[0] if shots or match != "number" else item.answers[0].rpartition(FINAL)[2]
         return ids if len(ids) + len(encoder.vocabulary.encode(needed)) <= examinee.context else None
@@ -71,7 +75,7 @@ def answers_exam(task: Task) -> Exam:
 
     content = [(item.prompt.turns, item.prompt.bare, item.answers) for item in items]
     identity = fingerprint([content, match, task.shots or 0, task.max_tokens])
-    return Exam([f"{item.prompt.text}\n{item.answers[0]}" for item in items], identity, mark)
+    return Exam([telltale(item.prompt.text, item.answers[0]) for item in items], identity, mark)
 
 
 def _usable(keys: set[str]) -> bool:
@@ -98,6 +102,5 @@ def _item(task: Task, row: Row) -> Item:
 
 
 def _written(answer: Any) -> str:
-    return (
-        json.dumps(answer, ensure_ascii=False) if isinstance(answer, dict | list | bool) else as_text(answer, "answer")
-    )
+    structured = isinstance(answer, dict | list | bool)
+    return as_text(json.dumps(answer, ensure_ascii=False, default=str) if structured else answer, "answer")

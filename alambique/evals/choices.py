@@ -9,6 +9,7 @@ from alambique.config.schema import Task
 from alambique.data.vocabulary import Vocabulary
 from alambique.errors import InputError
 from alambique.evals.exam import Exam, Examinee, Marks
+from alambique.evals.overlap import telltale
 from alambique.evals.questions import Question, read_questions
 from alambique.evals.shots import FEWER_SHOTS, draw_shots, fit_shots, worded
 from alambique.files import fingerprint
@@ -47,7 +48,7 @@ def choices_exam(task: Task) -> Exam:
         figures = {"accuracy_norm": float(np.mean(per_character)), "shots": task.shots or 0}
         return Marks(right, chance=chance, figures=figures, remarks={FEWER_SHOTS: sum(cut for _, cut in laid)})
 
-    texts = [f"{question.text} {question.options[question.right]}" for question in questions]
+    texts = [telltale(question.text, question.options[question.right]) for question in questions]
     identity = fingerprint([list(map(astuple, questions)), task.prompt, task.shots or 0])
     return Exam(texts, identity, mark, {"annulled": len(rows[: task.limit]) - len(questions)})
 

@@ -59,3 +59,4 @@ class Exam:
     fingerprint: str
     mark: Callable[[Examinee], Marks]
     skipped: dict[str, int] = field(default_factory=dict)  # rows that are no item, by cause
+    needs_template: bool = False

@@ -20,6 +20,7 @@ NAMES = {"portuguese": "pt", "portugues": "pt", "english": "en", "ingles": "en",
 RIVALS = ("pt", "en", "es", "fr", "de", "it", "ru", "zh", "ja", "ko", "ar", "hi")
 REPLY_TOKENS = 64
 FEWEST_REPLY_TOKENS = 8
+FEWEST_LETTERS = 3  # different ones: a collapsed model that writes "aaaa" speaks no language
 NO_WORDS = "none"
 
 
@@ -32,7 +33,8 @@ def language_exam(task: Task) -> Exam:
     identifier.set_languages({*RIVALS, *(language for _, language in items)})
 
     def identify(text: str) -> str:
-        return identifier.classify(text)[0] if re.search(r"[^\W\d_]{2}", text) else NO_WORDS
+        (language, best), (_, second), *_ = identifier.rank(text)
+        return language if best > second and len(set(filter(str.isalpha, text))) >= FEWEST_LETTERS else NO_WORDS
 
     def mark(examinee: Examinee) -> Marks:
         encoder, right = AnswerEncoder(examinee.model.vocabulary), np.full(len(items), np.nan)

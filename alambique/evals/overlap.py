@@ -44,6 +44,11 @@ def _whole(text: str) -> bytes:
     return b" ".join(_plain(text).translate(_SPACED).split())
 
 
+def telltale(question: str, answer: str) -> str:
+    """What to look for: a question alone, since its answer may be worded otherwise, unless it is too short to tell."""
+    return question if len(question.split()) >= RUN else f"{question}\n{answer}"
+
+
 def overlaps(items: Sequence[str], training: Iterable[str]) -> np.ndarray:
     """For each item, the share of its runs that the training text holds too."""
     runs = [_runs(item) for item in items]

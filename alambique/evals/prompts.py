@@ -33,8 +33,11 @@ def read_turns(row: Row) -> tuple[Turn, ...]:
         rest = completion if isinstance(completion := row.find("completion"), list) and isinstance(asked, list) else []
         turns = to_document({"messages": asked + rest if rest else asked}, None).turns
     else:
-        given = row.find("input", "context") if row.find("instruction") else None
-        turns = (("user", "\n\n".join(filter(None, (as_text(asked, "prompt"), as_text(given, "input"))))),)
+        given = None if is_pair(row) else row.find("context", "contexto", "passage", "input")
+        parts = [as_text(asked, "prompt"), "" if given is asked else as_text(given, "context")]
+        turns = (("user", "\n\n".join(filter(None, parts if row.find("instruction") else parts[::-1]))),)
+        if not is_pair(row) and (system := as_text(row.find("system"), "system")):
+            turns = (("system", system), *turns)
     if not any(role == "user" and content for role, content in turns):
         raise ValueError("its prompt is empty. Mend or remove the row.")
     return turns

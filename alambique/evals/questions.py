@@ -12,8 +12,11 @@ from typing import Any
 from alambique.data.documents import plain_name
 from alambique.evals.rows import Row, as_text, exam_rows, field_key
 
-QUESTION = ("question", "query", "pergunta", "questao", "enunciado", "prompt", "goal", "ctx", "input", "text", "texto")
-PASSAGE = ("context", "contexto", "passage")
+QUESTION = (
+    *("question", "query", "pergunta", "questao", "enunciado", "instruction", "prompt"),
+    *("goal", "ctx", "input", "text", "texto"),
+)
+PASSAGE = ("context", "contexto", "passage", "premise")
 OPTIONS = ("choices", "options", "alternatives", "alternativas", "opcoes", "endings")
 ANSWER = (
     *("gold", "answerkey", "answerindex", "answer", "label", "gabarito", "resposta", "correta", "correct", "target"),
@@ -73,6 +76,7 @@ def _parse(row: Row) -> _Unkeyed | None:
     with row.blamed():
         if key is None:
             raise ValueError('the question has no answer. Give one, or mark it "annulled".')
+        key = as_text(key, "answer") if isinstance(key, str) else key
         if "hypothesis" in row.cells and not row.find(*OPTIONS):
             return _entailment(row, key)
         asked, listed = row.find(*QUESTION), row.find(*OPTIONS)
@@ -96,6 +100,8 @@ def _parse(row: Row) -> _Unkeyed | None:
 
 def _entailment(row: Row, key: Any) -> _Unkeyed:
     """ASSIN2, asked in Portuguese."""
+    if str(key).strip().isdigit() and "entailmentjudgment" not in row.cells:  # data sets number these both ways
+        raise ValueError(f"the label {key} may mean either answer. Write it as Entailment or None.")
     premise, hypothesis = (as_text(row.find(name), name).strip() for name in ("premise", "hypothesis"))
     text = f"Premissa: {premise}\nHipótese: {hypothesis}\nA hipótese decorre da premissa?\nResposta:"
     return _Unkeyed(row, text, ["Não", "Sim"], ["none", "entailment"], key)
@@ -144,7 +150,7 @@ def _by_label(item: _Unkeyed) -> int | None:
 
 
 def _by_text(item: _Unkeyed) -> int | None:
-    return _place(as_text(item.key, "answer").strip(), item.options) if isinstance(item.key, str) else None
+    return _place(item.key.strip(), item.options) if isinstance(item.key, str) else None
 
 
 def _key_reading(items: list[_Unkeyed]) -> Callable[[_Unkeyed], int | None]:

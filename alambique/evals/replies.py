@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from alambique.evals.exam import Examinee
 from alambique.evals.progress import Progress
+from alambique.models.chat_tokens import stated_ends, stop_at_turn_end
 
 MAX_ROWS = 32
 LEAD = 4  # tokens of the prompt that a reply is decoded after, since SentencePiece drops the space that starts a text
@@ -29,6 +30,7 @@ def greedy_replies(
     def room(index: int) -> int:
         return min(max_tokens, examinee.context + 1 - len(prompts[index]))
 
+    stop_at_turn_end(examinee.network, examinee.model.vocabulary)
     found: dict[int, Reply] = {}
     progress = Progress(len(prompts), "replies")
     for limit, alike in groupby(sorted(range(len(prompts)), key=lambda index: len(prompts[index])), room):
@@ -45,8 +47,7 @@ def _reply(
     examinee: Examinee, prompts: list[list[int]], limit: int, enough: Callable[[str], Any] | None
 ) -> list[Reply]:
     network, vocabulary, width = examinee.network, examinee.model.vocabulary, max(map(len, prompts))
-    stated = network.generation_config.eos_token_id
-    ends = {vocabulary.end, *(stated if isinstance(stated, list) else [stated])} - {None}
+    ends = {vocabulary.end, *stated_ends(network)}
 
     def read(prompt: list[int], written: list[int]) -> Reply:
         stop = next((place for place, token in enumerate(written) if token in ends), len(written))

@@ -111,6 +111,11 @@ def result_of(ours: Sitting, theirs: Sitting | None = None) -> Result:
     return result
 
 
+def unscored(paper: Paper) -> Result:
+    skipped = {cause: count for cause, count in paper.exam.skipped.items() if count} | {TOO_LONG: len(paper.exam.texts)}
+    return {"task": paper.task, "data": paper.data, "n": 0, "accuracy": None, "interval": None, "skipped": skipped}
+
+
 def _differences(ours: Sitting, theirs: Sitting) -> Sample:
     both = ours.scored & theirs.scored
     values, sizes = ours.sample(both)

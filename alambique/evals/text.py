@@ -67,5 +67,6 @@ def text_exam(name: str, documents: list[Document]) -> Exam:
             figures["fertility"] = tokens / max(count_words(documents), 1)
         return Marks(nats / math.log(2), np.array(scored.bytes), figures=figures)
 
+    chats = any(document.kind == "chat" for document in documents)
     texts = ["\n".join(document.parts) for document in documents]
-    return Exam(texts, fingerprint([document.digest() for document in documents]), mark)
+    return Exam(texts, fingerprint([document.digest() for document in documents]), mark, needs_template=chats)

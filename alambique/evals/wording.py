@@ -10,6 +10,7 @@ MORE_FIGURES = {
     "macro_f1": "macro-F1 {:.3f}",
     "brier": "Brier score {:.3f}",
     "calibration_error": "calibration error {:.3f}",
+    "tokens": "{:,} tokens",
     "fertility": "{:.2f} tokens a word",
     "match": "matched as {}",
     "shots": "{}-shot",
@@ -29,6 +30,8 @@ def shown(value: float, metric: str, signed: bool = False) -> str:
 
 def figure(result: Result) -> str:
     metric = metric_of(result)
+    if result[metric] is None:
+        return "none"
     return shown(result[metric], metric) + (" bits per byte" if metric == "bpb" else "")
 
 
@@ -48,6 +51,10 @@ def comparison(result: Result) -> str:
     shared = f", on the {other['n']:,} items that fit both" if other.get("n", result["n"]) != result["n"] else ""
     difference, theirs = shown(other["difference"], metric, signed=True), shown(other[metric], metric)
     return f"{difference} against {other['model']}'s {theirs}{span}{shared}: {other['verdict']}"
+
+
+def gate_notes(gate: dict[str, Any]) -> str:
+    return "; ".join([f"n = {gate['result']['n']:,}", *details(gate["result"])]) if "result" in gate else ""
 
 
 def details(result: Result) -> Iterator[str]:

@@ -1,10 +1,13 @@
-"""Fit a model to a tokenizer that has just been given a chat template."""
+"""Fit a model to its chat template: rows for new tokens, and the token at which a turn ends."""
+
+from contextlib import suppress
 
 import torch
 from transformers import PreTrainedModel
 
-from alambique.data.chat_template import TURN_END
+from alambique.data.answers import AnswerEncoder
 from alambique.data.vocabulary import Vocabulary
+from alambique.errors import InputError
 
 ALIGNMENT = 8  # a GPU multiplies an output layer of any other height much more slowly
 
@@ -25,6 +28,12 @@ def add_chat_rows(model: PreTrainedModel, vocabulary: Vocabulary, old_size: int)
         weight[old_size : vocabulary.size] = weight[vocabulary.end]
 
 
+def stated_ends(model: PreTrainedModel) -> list[int]:
+    stated = model.generation_config.eos_token_id
+    return stated if isinstance(stated, list) else [] if stated is None else [stated]
+
+
 def stop_at_turn_end(model: PreTrainedModel, vocabulary: Vocabulary) -> None:
-    if (turn_end := vocabulary.backend.token_to_id(TURN_END)) not in (None, vocabulary.end):
-        model.generation_config.eos_token_id = [turn_end, vocabulary.end]
+    with suppress(InputError):  # a template that refuses a plain exchange need not stop training on other text
+        if (turn_end := AnswerEncoder(vocabulary).turn_end) not in (ends := stated_ends(model) or [vocabulary.end]):
+            model.generation_config.eos_token_id = [turn_end, *ends]

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
 from alambique.data.answers import AnswerEncoder
-from alambique.data.documents import Document
 from alambique.errors import InputError
 from alambique.models.building import frozen_model, quieten
+from alambique.models.chat_tokens import stated_ends
 from alambique.models.devices import choose_device
 from alambique.models.resolve import ModelRef
 
@@ -37,15 +37,11 @@ class Writer:
         self.vocabulary, self._context = model.vocabulary, model.context
         self._device = choose_device()
         self._model = frozen_model(model, self._device)
-        stated = self._model.generation_config.eos_token_id
-        self.ends: set[int] = {self.vocabulary.end, *(stated if isinstance(stated, list) else [stated])} - {None}
+        self.ends = {self.vocabulary.end, *stated_ends(self._model)}
         self._cached: tuple[list[int], Any] = [], None
 
     def stop_at_end_of_turn(self) -> None:
-        """Also stop at the token that training puts after an answer, which a base's own files may not list."""
-        exchange = Document(turns=(("user", "a"), ("assistant", "b")), kind="chat")
-        ids, _ = AnswerEncoder(self.vocabulary).encode(exchange)
-        self.ends.update(ids[-1:])
+        self.ends.add(AnswerEncoder(self.vocabulary).turn_end)
 
     def write(self, ids: list[int], sampling: Sampling, on_token: Callable[[int], None] | None = None) -> list[int]:
         """The tokens after `ids`, with the end token if one came. The caller leaves room for one in the context."""

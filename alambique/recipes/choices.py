@@ -30,7 +30,7 @@ def build_weights(
         model = building.trainable_model(inputs.base, device)
     if inputs.adds_chat and inputs.base:
         add_chat_rows(model, vocabulary, inputs.base.vocabulary.size)
-    if vocabulary.chat_template and (inputs.adds_chat or not inputs.base):
+    if vocabulary.chat_template:
         stop_at_turn_end(model, vocabulary)
     return model
 

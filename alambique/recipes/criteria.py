@@ -54,6 +54,15 @@ class Criteria:
             }
         )
 
+    def check_templates(self, base: ModelRef | None, will_chat: bool) -> None:
+        """Conversations can be scored as text only by models that have a chat template."""
+        for paper, other in [*((p, base) for p in self.watched), *((c.paper, c.against) for c in self.gates)]:
+            if paper.exam.needs_template and not (will_chat and (not other or other.vocabulary.chat_template)):
+                lacking = other.name if other and will_chat else "this run's model"
+                raise InputError(
+                    f"{paper.data}: it holds conversations, and {lacking} has no chat template. Give raw text."
+                )
+
 
 def read_criteria(recipe: Recipe, base: ModelRef | None) -> Criteria:
     gates = []

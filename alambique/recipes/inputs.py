@@ -150,6 +150,7 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str]) -> Inputs:
     named = resolve(recipe.tokenizer.source) if recipe.tokenizer.source else None
     adds_chat = _adds_chat(recipe, training, base or teacher or named, teacher)
     vocabulary, criteria = _one_vocabulary(base, teacher, named, adds_chat), read_criteria(recipe, base)
+    criteria.check_templates(base, adds_chat or bool(vocabulary and vocabulary.chat_template))
     return Inputs(recipe, pins, base, teacher, vocabulary, training, validation, criteria, adds_chat)
 
 

@@ -52,7 +52,8 @@ def _measure(run: RunFolder, inputs: Inputs) -> dict[str, Any]:
 def _base_text(inputs: Inputs, split: Split) -> list[Paper]:
     """A run that tunes on answers watches the raw text that its base, if trained here, was validated on."""
     base_run = inputs.base and inputs.base.run
-    if not (base_run and any(document.turns for documents in split.valid.values() for document in documents)):
+    on_answers = any(document.turns for documents in split.valid.values() for document in documents)
+    if not (base_run and (on_answers or inputs.adds_chat)):
         return []
     if not (file := base_run.inputs / "valid.json").exists():
         return []
@@ -78,6 +79,8 @@ def _judge(criterion: Criterion, ours: Sitting, theirs: Sitting | None, leak: Re
         result: Result = result_of(ours, theirs) | {"leak": leak}
     except InputError as error:  # no item fits the context
         return verdict | {"passed": False, "error": str(error)}
+    if theirs and 2 * result["against"]["n"] < len(ours.scored):
+        return verdict | {"passed": False, "error": "most items are too long to compare", "result": result}
     if theirs:
         verdict["value"] = result["against"]["difference"]
     elif "bpb" in result:

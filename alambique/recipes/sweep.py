@@ -15,6 +15,7 @@ from alambique.recipes.inputs import check_complete
 from alambique.recipes.opening import Request
 from alambique.recipes.training import train
 from alambique.runs.folder import RunFolder
+from alambique.runs.gates import outcome
 
 MAX_RUNS = 1000
 
@@ -64,6 +65,8 @@ def sweep(request: Request, over: Sequence[str], out: Path) -> dict[str, Any]:
         summary = train(each, path)
         own = "valid_accuracy" if "held_out" in summary else "valid_bpb"
         figures = {key: summary.get(key) for key in ("status", "steps", "tokens", "seconds", "valid_loss", own)}
+        if summary["status"] == "finished" and "gates" in summary:
+            figures["failed_gates"] = [gate["name"] for gate in summary["gates"] if outcome(gate) != "passed"]
         runs.append({"run": str(path), "settings": point} | figures)
         if summary["status"] == "paused":
             break

@@ -117,10 +117,11 @@ def _ended(run: RunFolder, inputs: Inputs, summary: Summary, signals: Signals) -
         return summary
     gc.collect()
     try:
-        # Without gates the review is short, and a signal that comes as the run ends must not undo its exit code.
-        with signals.abandonable() if inputs.criteria.gates else nullcontext():
+        with signals.abandonable():
             summary = review(run, inputs)
     except Pause:
-        return summary | {"status": "paused"}
+        if inputs.criteria.gates:
+            return summary | {"status": "paused"}
+        log.info("The model is saved. The same command does the checks that were left.")
     remark_on_outcome(summary)
     return summary

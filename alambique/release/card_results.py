@@ -16,8 +16,15 @@ def gate_warning(gates: list[Verdict]) -> list[str]:
 def gate_section(gates: list[Verdict]) -> list[str]:
     if not gates:
         return []
-    rows = [(gate["name"], gate["data"], gate["limit"], shown_value(gate), outcome(gate)) for gate in gates]
-    return ["## Gates", "These criteria were fixed before training.", _table("Gate|Data|Limit|Found|Result", rows)]
+    rows = [
+        (gate["name"], gate["data"], gate["limit"], shown_value(gate), outcome(gate), wording.gate_notes(gate))
+        for gate in gates
+    ]
+    return [
+        "## Gates",
+        "These criteria were fixed before training.",
+        _table("Gate|Data|Limit|Found|Result|Notes", rows),
+    ]
 
 
 def score_section(scores: list[dict[str, Any]], summary: Summary) -> list[str]:

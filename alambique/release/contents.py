@@ -18,7 +18,7 @@ from alambique.release.gguf import check_exportable
 from alambique.release.licences import Licence, choose_licence
 from alambique.release.versions import check_version
 from alambique.runs.folder import Summary
-from alambique.runs.gates import Verdict, edits, objections, read_gates
+from alambique.runs.gates import Verdict, edits, failures_of, objections, read_gates
 
 Format = Literal["adapter", "transformers", "gguf", "gguf-adapter", "onnx"]
 Quant = Literal["q8_0", "f16"]
@@ -71,7 +71,7 @@ class Contents:
 def decide_contents(model: ModelRef, wishes: Wishes) -> Contents:
     recipe, summary = (model.run.recipe(), model.run.summary()) if model.run else (None, {})
     version = _check_labels(wishes, recipe)
-    gates = read_gates(model.folder, model.run)
+    gates = read_gates(model.folder, model.run) or inherited_failures(model)
     if recipe and (edited := edits(recipe, summary)):
         if not wishes.force:
             raise AlambiqueError(f"gates are fixed when a run starts, but in its recipe.toml {edited[0]}. Undo that.")
@@ -179,6 +179,17 @@ def _parent(model: ModelRef) -> ModelRef | None:
             f"{spec} is no longer the base that this run started from, so its licence is unknown. Restore it."
         )
     return parent
+
+
+def inherited_failures(model: ModelRef) -> list[Verdict]:
+    """The failed gates of the nearest ancestor that had any. Tuning clears them only if it states gates of its own."""
+    for _ in range(MAX_ANCESTORS):
+        if (parent := _parent(model)) is None or parent is model:
+            break
+        if gates := read_gates(parent.folder, parent.run):
+            return failures_of(gates, parent.name)
+        model = parent
+    return []
 
 
 def licensed_folder(model: ModelRef) -> Path | None:

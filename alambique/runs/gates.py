@@ -64,6 +64,11 @@ def objections(gates: list[Verdict]) -> list[str]:
     ]
 
 
+def failures_of(gates: list[Verdict], model: str) -> list[Verdict]:
+    """As a model that was made from `model` carries them."""
+    return [gate | {"name": f"{gate['name']} of {model}"} for gate in gates if outcome(gate) != "passed"]
+
+
 def edits(recipe: Recipe, summary: Summary) -> list[str]:
     """How the gates in a run's recipe differ from those that it started with."""
     before, now = (

@@ -32,6 +32,7 @@ LAYOUTS = {
     "arc release": {"question": {"stem": ASKED, "choices": LABELLED}, "answerKey": "B"},
     "mmlu": {"question": ASKED, "choices": OPTIONS, "answer": 1},
     "hellaswag": {"ctx": ASKED, "endings": OPTIONS, "label": "1"},
+    "okapi": {"instruction": ASKED, "answer": "B"} | {f"option_{k}": o for k, o in zip("abc", OPTIONS, strict=True)},
     "by text": {"Pergunta": ASKED, "Opções": OPTIONS, "Resposta": "Brasília"},
     "lettered": {"enunciado": ASKED, "alternativas": dict(zip("abc", OPTIONS, strict=True)), "gabarito": "(b)"},
     "columns": {"question": ASKED, "A": OPTIONS[0], "B": OPTIONS[1], "C": OPTIONS[2], "D": "", "answer": "B"},
@@ -105,6 +106,7 @@ def test_a_files_answers_are_read_one_way_even_among_numeric_choices(tmp_path_fa
         ({"choices": 5}, "are not a list"),
         ({"query": ["a"]}, "not text"),
         ({"choices": None}, "no choices"),
+        ({"choices": None, "premise": "Chove.", "hypothesis": "Há água."}, "may mean either answer"),
     ],
 )
 def test_a_bad_question_is_named_by_its_line(trained, tmp_path, change, words):
@@ -147,6 +149,15 @@ def test_accuracy_is_transformers_own_and_nothing_is_dropped_in_silence(trained,
     assert (result["n"], result["chance"]) == (24, pytest.approx(1 / 3))
     assert result["skipped"] == {"annulled": 1, "too long": 1}
     assert "1 annulled, not scored; 1 too long, not scored" in alambique(*arguments).out
+
+
+def test_an_exam_that_is_too_long_costs_no_other_result(trained, corpus, tmp_path):
+    file = write_rows(tmp_path / "q.jsonl", [exam(1)[0] | {"query": "João levou " * 99}])
+    assert "every item is too long" in refused("eval", trained, "--choices", file)
+    arguments = "eval", trained, "--text", corpus, "--choices", file, "--limit", 1
+    text, choices = alambique(*arguments, "--json").json["results"]
+    assert (text["n"], choices["accuracy"], choices["skipped"]) == (1, None, {"too long": 1})
+    assert "1 too long, not scored" in alambique(*arguments).out
 
 
 def test_shots_give_way_to_the_context_and_say_so(trained, tmp_path):

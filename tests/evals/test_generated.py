@@ -1,4 +1,5 @@
 import json
+import shutil
 from decimal import Decimal
 
 import pytest
@@ -7,6 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alambique.evals import replies
 from alambique.evals.exam import Examinee
 from alambique.evals.last_word import wrote
 from alambique.evals.matching import MATCHES, final_number, likeliest_match
@@ -82,6 +84,34 @@ def test_answers_match_as_text_as_numbers_and_as_json(taught, tmp_path):
     assert scored(taught, "--answers", [chat("7 Onde?", "na praça")], tmp_path)["accuracy"] == 1
     file = write_rows(tmp_path / "n.jsonl", [{"question": "Onde?", "answer": "aqui"}])
     assert "line 1: its answer holds no number" in refused("eval", taught, "--answers", file, "--match", "number")
+
+
+def test_a_base_models_reply_ends_at_a_blank_line_and_a_passage_is_shown(trained, tmp_path, monkeypatch):
+    def rambling(examinee, prompts, *_):
+        seen.extend(map(examinee.model.vocabulary.decode, prompts))
+        return [replies.Reply("São 18.\n\nE 7 maçãs?", ended=True)] * len(prompts)
+
+    seen = []
+    monkeypatch.setattr(replies, "greedy_replies", rambling)
+    rows = [{"context": "Há 18.", "question": "Quantos?", "answer": "Conte.\n\n#### 18"}]
+    assert scored(trained, "--answers", rows, tmp_path)["accuracy"] == 1
+    assert seen == ["Há 18.\n\nQuantos?\n\n"]
+    half = tmp_path / "half.jsonl"
+    half.write_text('{"question": "Quem?", "answer": {"a": "\\ud83d"}}')
+    assert "line 1" in refused("eval", trained, "--answers", half)
+
+
+def test_a_reply_ends_with_its_turn_though_the_models_files_do_not_say_so(taught, tmp_path):
+    shutil.copytree(taught / "model", tmp_path / "model")
+    (tmp_path / "model" / "generation_config.json").write_text('{"eos_token_id": 0}')
+    assert scored(tmp_path / "model", "--answers", [chat("7 Onde?", "na praça")], tmp_path)["accuracy"] == 1
+
+
+def test_a_collapsed_reply_is_in_no_language(trained, tmp_path, monkeypatch):
+    written = [replies.Reply(text, ended=True) for text in ("aaaaaaaa", "", "42.", "Não sei dizer onde ele está.")]
+    monkeypatch.setattr(replies, "greedy_replies", lambda *_: written)
+    result = scored(trained, "--reply-language", ["Onde?"] * 4, tmp_path, "--language", "pt")
+    assert result["languages"] == {"none": 3, "pt": 1}
 
 
 def test_reply_language_is_that_of_the_reply(taught, tmp_path):

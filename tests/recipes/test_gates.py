@@ -46,7 +46,10 @@ def test_gates_that_pass_are_listed_on_the_card(train, trained, tmp_path):
     assert [gate["value"] for gate in gates] == [compared["results"][0]["against"]["difference"], 1]
     release(train[-1], tmp_path / "out")
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "| ingles | pedidos.jsonl | reply language at least 0.9 | 1.0000 | passed |" in card
+    assert (
+        "| ingles | pedidos.jsonl | reply language at least 0.9 | 1.0000 | passed | n = 2; replies by language: pt 2"
+        in card
+    )
     assert f"minus mestre's at most 0.5 | {gates[0]['value']:+.4f} | passed |" in card
     assert "--force" not in card
     assert not [file for file in (tmp_path / "out").iterdir() if str(tmp_path).encode() in file.read_bytes()]
@@ -80,6 +83,24 @@ def test_nothing_but_force_releases_a_model_that_failed(train, tmp_path):
     release(out, tmp_path / "again", expect=1)
 
 
+def test_tuning_clears_a_failed_gate_only_with_gates_of_its_own(train, tiny_recipe, corpus, tmp_path):
+    alambique(*train, expect=1)
+    further = "--base", train[-1], "--data", corpus, "--steps", 2
+    alambique("train", tiny_recipe, *further, *sets("lora.rank=2"), "--out", tmp_path / "plain")
+    assert "the gate ingles of run failed" in release(tmp_path / "plain", tmp_path / "out", expect=1).err
+    swept = "sweep", train[1], *further, "--over", "gates.ingles.language=pt,en", "--out", tmp_path / "s", "--json"
+    runs = {run["settings"]["gates.ingles.language"]: run for run in alambique(*swept).json["runs"]}
+    assert (runs["pt"]["failed_gates"], runs["en"]["failed_gates"]) == ([], ["ingles"])
+    release(runs["pt"]["run"], tmp_path / "out")
+
+
+def test_conversations_cannot_be_compared_with_a_base_that_has_no_template(train, tmp_path):
+    write_rows(
+        tmp_path / "prosa.jsonl", [{"messages": [{"role": role, "content": "Olá"} for role in ("user", "assistant")]}]
+    )
+    assert "mestre has no chat template" in refused(*train, *sets("tokenizer.chat=true"), "--dry-run")
+
+
 def test_an_unevaluated_gate_blocks_until_the_same_command_evaluates_it(train, tmp_path, monkeypatch):
     def interrupted(*_):
         raise Pause
@@ -99,9 +120,16 @@ def test_an_unevaluated_gate_blocks_until_the_same_command_evaluates_it(train, t
 
 
 def test_items_too_long_for_the_model_count_against_it(train, tmp_path):
-    write_rows(tmp_path / "pedidos.jsonl", [{"prompt": text, "completion": ""} for text in ("A menina", "pão " * 99)])
-    gates = alambique(*train, *sets("gates.ingles.language=pt"), "--json", expect=1).json["gates"]
-    assert (gates[1]["value"], gates[1]["result"]["accuracy"]) == (0.5, 1)
+    write_rows(
+        tmp_path / "pedidos.jsonl",
+        [{"prompt": text, "completion": ""} for text in ("A menina", "pão " * 99, "mel " * 99)],
+    )
+    relative = sets(
+        "gates.prosa.task=language", f"gates.prosa.data={tmp_path / 'pedidos.jsonl'}", "gates.prosa.language=pt"
+    )
+    gates = alambique(*train, *sets("gates.ingles.language=pt"), *relative, "--json", expect=1).json["gates"]
+    assert (gates[1]["value"], gates[1]["result"]["accuracy"]) == (1 / 3, 1)
+    assert (gates[0]["passed"], gates[0]["error"]) == (False, "most items are too long to compare")
 
 
 @pytest.mark.parametrize(
