@@ -173,12 +173,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--work", type=Path, default=Path("runs/decide"))
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start nothing new after this long")
+    parser.add_argument("--task", choices=("snips", "clinc150"), help="only this one, say on a core of its own")
     arguments = parser.parse_args()
     quieten()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    stored, deadline = arguments.work / "results.json", time.monotonic() + 60 * arguments.minutes
-    results, tasks = json.loads(stored.read_text()) if stored.exists() else {}, read_tasks(arguments.data)
-    for task in tasks:
+    deadline = time.monotonic() + 60 * arguments.minutes
+    for task in read_tasks(arguments.data):
+        if arguments.task not in (None, task.name):
+            continue
+        stored = arguments.work / f"{task.name}.json"
+        results = json.loads(stored.read_text()) if stored.exists() else {}
         draws = {f"{size} {seed}": (shuffled(task.train, seed)[:size], seed) for seed in SEEDS for size in STEPS}
         jobs = {name: (similarity, which) for name, which in (("e5", E5), ("MiniLM", MINILM))}
         jobs |= {f"regression {name}": (regression, examples) for name, (examples, _) in draws.items()}
@@ -192,7 +196,6 @@ def main() -> None:
                 results[key] = contender(task, *given)
                 stored.write_text(json.dumps(results, indent=1))
                 print(key, results[key], file=sys.stderr)
-    for task in tasks:
         report(task, results)
 
 

@@ -1,10 +1,12 @@
 """A run's decisions, read, checked and split into training and validation. No torch."""
 
 import hashlib
+import json
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from alambique.data.corpus import Corpus
 from alambique.decide.fields import Row
@@ -42,27 +44,29 @@ def prepare(
     offered = {row.options for rows in sets.values() for row in rows}
     one_set = {frozenset(options) for options in offered}
     options = min(offered) if len(one_set) == 1 else ()
-    valid = {}
+    digest, valid = partial(_digest, same_options=bool(options)), {}
     for corpus in validation:
         known = sets[corpus.name][0].options if corpus.name in sets else options
         valid[corpus.name] = _read(corpus, known, layouts)
-    reserved = {_digest(row) for rows in valid.values() for row in rows}
-    valid = {name: first_rows(sorted(rows, key=_digest), layout, valid_tokens) for name, rows in valid.items()}
+    reserved = {digest(row) for rows in valid.values() for row in rows}
+    valid = {name: first_rows(sorted(rows, key=digest), layout, valid_tokens) for name, rows in valid.items()}
     covered = bool(valid.keys() - sets.keys())  # by data.valid, which stands for every source
     for name, rows in sets.items():
-        enough = len(rows) >= FEWEST_TO_SPLIT
-        if enough and not (covered or name in valid) and (spared := first_rows(_spare(rows), layout, valid_tokens)):
+        if covered or name in valid:
+            continue
+        distinct = [row for _, row in sorted({digest(row): row for row in rows}.items())]
+        if spared := first_rows(_spare(distinct, KEPT_OF_A_LABEL if options else 0), layout, valid_tokens):
             valid[name] = spared
-            reserved |= set(map(_digest, spared))
+            reserved |= set(map(digest, spared))
     for name, rows in list(sets.items()):
-        sets[name] = [row for row in rows if _digest(row) not in reserved]
+        sets[name] = [row for row in rows if digest(row) not in reserved]
         if not sets[name]:
             raise InputError(f"source {name}: all its rows are validation rows too. Validate on others.")
         _describe(name, sets[name], len(rows) - len(sets[name]), layout)
     if held_out := bool(valid):
         log.info("Validation: %s.", counted(sum(map(len, valid.values())), "decision"))
     else:
-        valid = {name: first_rows(sorted(rows, key=_digest), layout, valid_tokens) for name, rows in sets.items()}
+        valid = {name: first_rows(sorted(rows, key=digest), layout, valid_tokens) for name, rows in sets.items()}
         log.warning(
             "Too few rows to spare any, so validation uses the training rows: its figures flatter the model, and "
             "the confidence is not calibrated. Give --valid PATH if you can."
@@ -95,19 +99,19 @@ def _read(corpus: Corpus, known: Sequence[str], layouts: Mapping[str, Layout]) -
     return fitting
 
 
-def _digest(row: Row) -> bytes:
+def _digest(row: Row, same_options: bool) -> bytes:
     """Of what is asked, so that a row and its copies fall on the same side, whatever their labels."""
-    return hashlib.sha256(
-        repr((row.state, row.question, sorted(row.options) if not row.state else 0)).encode()
-    ).digest()
+    asked = [row.state, row.question, [] if same_options else sorted(row.options)]
+    return hashlib.sha256(json.dumps(asked).encode()).digest()
 
 
-def _spare(rows: list[Row]) -> list[Row]:
-    """Rows that training can do without. Where answers recur, each keeps a few."""
+def _spare(rows: list[Row], kept: int) -> list[Row]:
+    """The first few rows, as long as training keeps `kept` of each answer."""
+    if len(rows) < FEWEST_TO_SPLIT:
+        return []
     left = Counter(row.right[0] for row in rows)
-    kept = KEPT_OF_A_LABEL if len({frozenset(options) for options in {row.options for row in rows}}) == 1 else 0
     spared = []
-    for row in sorted(rows, key=_digest)[: int(VALID_SHARE * len(rows))]:
+    for row in rows[: int(VALID_SHARE * len(rows))]:
         if left[row.right[0]] > kept:
             left[row.right[0]] -= 1
             spared.append(row)

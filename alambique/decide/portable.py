@@ -88,7 +88,9 @@ class Layout:
         longest = max(len(option.ids) for option in offered)
         needed = len(ids) + longest if head.attention == "joint" else max(len(ids), longest)
         if needed > head.context:
-            what = "an option takes" if longest > len(ids) else "the state and question take"
+            what = {len(ids): "the state and question take", longest: "an option takes"}.get(
+                needed, "the state, the question and one option take"
+            )
             raise TooLong(f"{what} {needed:,} tokens, and the model reads {head.context:,}")
         passes = [Pass(ids, (span,))]
         if head.attention != "joint":

@@ -60,9 +60,10 @@ class Inputs:
         } | ({"gates": self.criteria.fingerprint} if self.criteria.gates else {})
 
     def stages(self) -> list[tuple[float, Mapping[str, float]]]:
+        rows = self.decisions.material.training if self.decisions else {}
+        sizes = {corpus.name: len(rows[corpus.name]) if rows else max(corpus.size, 1) for corpus in self.training}
         first = {
-            source.name: max(corpus.size, 1) if source.weight is None else source.weight
-            for source, corpus in zip(self.recipe.data.sources, self.training, strict=True)
+            each.name: sizes[each.name] if each.weight is None else each.weight for each in self.recipe.data.sources
         }
         return [(0.0, first), *((stage.start, stage.weights) for stage in self.recipe.data.stages)]
 

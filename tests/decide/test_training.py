@@ -17,6 +17,7 @@ from alambique.decide.loading import lay_out, load_decider, stored_layout
 from alambique.decide.objective import DecisionLoss
 from alambique.decide.portable import Head, Pass, weigh
 from alambique.models.resolve import resolve
+from alambique.runs.state import State
 from tests.commands import alambique, log_of, refused, sets, summary_of
 from tests.corpora import write_rows
 from tests.encoders import TOPICS, requests, write_labelled
@@ -141,6 +142,27 @@ def test_validation_rows_are_never_trained_on(tmp_path, train, intents):
     plan = alambique(*train(tmp_path / "run", "--valid", valid, "--dry-run", "--json"))
     assert "397 decisions among 4 options; left out: 3" in plan.err and plan.json["fits"]
     assert 16 * 5 <= plan.json["tokens_per_step"] <= 16 * 8
+
+
+def test_an_adapter_is_merged_into_a_plain_encoder_and_bf16_trains_too(tmp_path, train, bert):
+    run = tmp_path / "run"
+    summary = alambique(*train(run, *sets("lora.rank=4", "train.precision=bf16"), steps=5), "--json").json
+    assert summary["trainable_parameters"] < summary["parameters"] / 5
+    ours, base = (AutoModel.from_pretrained(folder).encoder.state_dict() for folder in (run / "model", bert))
+    ranks = {int(torch.linalg.matrix_rank(ours[name] - base[name], atol=1e-5)) for name in base if base[name].ndim == 2}
+    assert ranks == {4}
+
+
+def test_sources_without_weights_mix_by_their_rows(tmp_path, train, intents):
+    other = write_rows(
+        tmp_path / "a.jsonl", [{"state": f"rain {n}", "options": ["a", "b"], "label": n % 2} for n in range(99)]
+    )
+    sources = [f'{{name="{name}", path={json.dumps(str(path))}}}' for name, path in (("x", intents), ("y", other))]
+    run = tmp_path / "run"
+    alambique(*train(run, *sets(f"data.sources=[{','.join(sources)}]"), steps=1))
+    rows = State.read(run / "checkpoint" / "state.safetensors").position
+    assert (rows["x"]["rows"], rows["y"]["rows"]) == (13, 3)
+    assert "Give --option" in refused("decide", run, "--state", "rain")
 
 
 def test_a_sweep_ranks_by_validation_loss(tmp_path, train):

@@ -23,9 +23,15 @@ class Banded(nn.Module):
             layer.attn = _Attention(layer.attn, encoder.config.num_attention_heads)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        # The model hands each layer its "mask" without looking into it.
-        masks = {"full_attention": None, "sliding_attention": _band(input_ids.shape[1], self._reach)}
-        return self.encoder(input_ids=input_ids, attention_mask=masks).last_hidden_state
+        # Not the model's own forward, which goes through a set, and so would write other bytes in each process.
+        encoder, length = self.encoder, input_ids.shape[1]
+        states = encoder.embeddings(input_ids=input_ids)
+        bands = {"full_attention": None, "sliding_attention": _band(length, self._reach)}
+        positions, kinds = torch.arange(length)[None], encoder.config.layer_types
+        angles = {kind: encoder.rotary_emb(states, positions, kind) for kind in dict.fromkeys(kinds)}
+        for layer, kind in zip(encoder.layers, kinds, strict=True):
+            states = layer(states, attention_mask=bands[kind], position_embeddings=angles[kind])
+        return encoder.final_norm(states)
 
 
 def _band(length: int, reach: int) -> tuple[Tensor, Tensor, Tensor]:
