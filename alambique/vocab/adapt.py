@@ -17,6 +17,7 @@ from alambique.data.readers import Reading
 from alambique.errors import InputError
 from alambique.files import atomic_folder, counted
 from alambique.models.resolve import ModelRef
+from alambique.runs.gates import failures_of, read_gates, write_gates
 from alambique.vocab import folder, savings
 from alambique.vocab.criterion import Criterion
 from alambique.vocab.macros import choose_macros
@@ -48,7 +49,7 @@ def adapt(
     model: ModelRef, data: Sequence[str], out: Path, wishes: Wishes, licensed: Path | None, declared: dict[str, Any]
 ) -> dict[str, Any]:
     """`licensed` is the folder with the model's licence files, and `declared` its card's metadata."""
-    original = model.vocabulary
+    original, failed = model.vocabulary, failures_of(read_gates(model.folder, model.run), model.name)
     base = Table.read(original, model.name)
     if len(set(model.config.get(folder.KEY, {}).get("new_ids", ()))) > 1:
         log.warning("%s was adapted before, and LoRA will train only the rows that are added now.", model.name)
@@ -68,7 +69,7 @@ def adapt(
     min_rows = wishes.min_rows or int(np.clip(sample.rows // ROWS_PER_USE, *MIN_ROWS))
     criterion = Criterion(wishes.by, min_rows)
     log.info("Choosing tokens on %s of %s rows.", f"{len(drawn):,}", f"{rows:,}")
-    cue = _cue(fields) if original.chat_template and any(d.kind in ("chat", "instruction") for d in drawn) else ""
+    cue = _cue([f for f in fields if original.chat_template and drawn[f.row].kind in ("chat", "instruction")])
     grown = base.with_macros(choose_macros(base, sample, criterion, macro_budget, cue))
     grown = grown.with_merges(choose_merges(grown, sample, criterion, merge_budget))
 
@@ -86,6 +87,7 @@ def adapt(
         weights.write(scratch, _recipes(table, base, old_ids, sample), original.size)
         folder.write_settings(model, scratch, table.vocabulary(original), moved, first_new)
         folder.write_terms(model, scratch, licensed, declared)
+        write_gates(failed, scratch)
     _warn(table, first_new, min_rows, macro_budget + merge_budget)
     return {
         "out": str(out),

@@ -155,7 +155,7 @@ class _Search:
             return False  # one word, which is for a merge
         if tokenizer.decoder.decode([text]) != text:
             return False  # without a space to tell it otherwise, the decoder takes "ç" for the spelling of a byte
-        if any(token in text for token in self.table.added):
+        if any(token in text or text in token for token in self.table.added):
             return False
         if self.cue and any(text[:cut].endswith(self.cue[-cut:]) for cut in range(1, len(text))):
             return False  # it could join a prompt to its answer, which at inference arrive apart

@@ -78,7 +78,8 @@ class Table:
         return lengths
 
     def to_json(self) -> str:
-        added = [token | {"id": self.ids[token["content"]]} for token in self.layout["added_tokens"]]
+        # Normalized tokens would be looked for in a second pass, which llama.cpp does not make.
+        added = [t | {"id": self.ids[t["content"]], "normalized": False} for t in self.layout["added_tokens"]]
         added += [{"id": self.ids[macro], "content": macro, **MACRO} for macro in self.macros]
         vocab = {token: index for index, token in enumerate(self.tokens)}
         changes = {

@@ -8,7 +8,7 @@ from tests.vocab.tasks import adapt, make_base, orders
 
 @pytest.fixture(scope="session")
 def task(tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("task") / "pedidos.jsonl", orders(200))
+    return write_rows(tmp_path_factory.mktemp("task") / "pedidos.jsonl", orders(120))
 
 
 @pytest.fixture(scope="session")

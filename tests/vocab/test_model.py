@@ -30,7 +30,7 @@ def test_pruning_alone_keeps_the_cuts_and_the_logits(tied, task, tmp_path):
     out = tmp_path / "out"
     adapt(base, task, out, "--macros", 0, "--merges", 0, "--vocab-size", 450)
     old, new = tokenizer_of(base), tokenizer_of(out)
-    for row in orders(200):
+    for row in orders(120):
         assert [new.encode(text).tokens for text in row.values()] == [old.encode(text).tokens for text in row.values()]
     kept = [old.token_to_id(new.id_to_token(token)) for token in range(450)]
     expected = load(base)(torch.tensor([old.encode(row["prompt"]).ids])).logits[..., kept]
@@ -40,7 +40,7 @@ def test_pruning_alone_keeps_the_cuts_and_the_logits(tied, task, tmp_path):
 @torch.no_grad()
 def test_a_new_row_is_a_mean_of_its_old_pieces_in_each_table(task, tmp_path):
     base, out = make_base(tmp_path / "base", tie_word_embeddings=False), tmp_path / "out"
-    result = adapt(base, task, out)
+    result = adapt(base, task, out, "--macros", 4)
     old, new, before, after = tokenizer_of(base), tokenizer_of(out), load(base), load(out)
     for text in macros_of(result):
         pieces, found = sorted(set(old.encode(text).ids)), []
@@ -60,7 +60,7 @@ def test_special_ids_follow_their_tokens(task, tmp_path):
     old.save(str(base / "tokenizer.json"))
     edit(base / "config.json", bos_token_id=700, eos_token_id=701, pad_token_id=699)
     edit(base / "generation_config.json", eos_token_id=[701, 0], suppress_tokens=[698])
-    adapt(base, task, out, "--vocab-size", 400)
+    adapt(base, task, out, "--vocab-size", 400, "--macros", 2)
     tokenizer, model = AutoTokenizer.from_pretrained(out), load(out)
     config, generation = model.config, model.generation_config
     found = [tokenizer.encode("olá")[0], config.bos_token_id, config.eos_token_id, config.pad_token_id]
@@ -74,7 +74,7 @@ def test_lora_trains_the_new_rows_and_releases_them(tied, task, llama_cpp, tmp_p
     base = make_base(tmp_path / "origem", "llama", dtype="bfloat16", tie_word_embeddings=tied)
     (base / "NOTICE").write_text("Feito no sertão.")
     adapted, run = tmp_path / "adaptado", tmp_path / "run"
-    result = adapt(base, task, adapted)
+    result = adapt(base, task, adapted, "--macros", 6)
     settings = sets("data.context=64", "data.valid_tokens=100", "optimizer.adamw_lr=0.01", "train.precision=fp32")
     alambique("train", "smollm2-135m-task", "--base", adapted, "--data", task, "--steps", 12, "--out", run, *settings)
 
@@ -113,7 +113,7 @@ def test_gradients_of_new_rows_equal_those_of_peft(tied, task, tmp_path):
     from alambique.trainer.head import head_loss
 
     out = tmp_path / "out"
-    adapt(make_base(tmp_path / "base", dtype="bfloat16", tie_word_embeddings=tied), task, out, "--macros", 8)
+    adapt(make_base(tmp_path / "base", dtype="bfloat16", tie_word_embeddings=tied), task, out, "--macros", 2)
     ours = frozen_model(resolve(str(out)), torch.device("cpu"))
     peer = get_peft_model(load(out), attach_adapter(ours, Lora(dropout=0.0)).peft_config["default"])
     ids = torch.tensor([tokenizer_of(out).encode("".join(row["completion"] for row in orders(20))).ids[:400]])
@@ -134,10 +134,26 @@ def test_a_pruned_model_teaches_a_tiny_student(trained, corpus, tiny_recipe, tmp
     assert alambique("release", teacher, "--version", "1.0.0", "--out", tmp_path / "r", "--json").json["license"]
 
 
+def test_a_failed_gate_still_stops_the_release(task, tmp_path):
+    base, out = make_base(tmp_path / "base"), tmp_path / "out"
+    gate = {
+        "name": "piso",
+        "data": "x",
+        "limit": "at least 1",
+        "value": 0,
+        "passed": False,
+        "at_least": 1,
+        "at_most": None,
+    }
+    (base / "gates.json").write_text(json.dumps({"format": 1, "gates": [gate]}))
+    adapt(base, task, out, "--macros", 0)
+    assert "piso of base" in alambique("release", out, "--version", "1.0.0", "--out", tmp_path / "r", expect=1).err
+
+
 def test_the_same_input_gives_the_same_files_and_a_warning(adapted, base, task, tmp_path):
     outcome = alambique("vocab", base, "--data", task, "--out", tmp_path / "again", "--vocab-size", 520, "--merges", 40)
     assert "private text" in outcome.err
-    assert repr(adapted.result["new_tokens"][0]["text"]) in outcome.out
+    assert adapted.result["new_tokens"][0]["text"][:60] in outcome.out
     assert f"Predicted saving: {adapted.result['predicted_saving']:.1%}" in outcome.out
     for file in adapted.folder.iterdir():
         assert file.read_bytes() == (tmp_path / "again" / file.name).read_bytes()

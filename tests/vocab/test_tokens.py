@@ -12,10 +12,14 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from alambique.data.answers import AnswerEncoder
+from alambique.data.corpus import Corpus
 from alambique.data.documents import to_document
+from alambique.data.finding import find_files
+from alambique.data.readers import Reading
 from alambique.data.vocabulary import Vocabulary
 from alambique.release.gguf import write_model
 from alambique.vocab.overlaps import Overlaps
+from alambique.vocab.sample import draw
 from tests import llama_cpp as llama
 from tests.corpora import write_rows
 from tests.release.gguf_models import AWKWARD
@@ -38,12 +42,13 @@ def assert_llama_cpp_agrees(llama_cpp, folder, macros, gguf):
     assert llama.tokenize(llama_cpp, gguf, text) == ids == tokenizer_of(folder).encode(text).ids
 
 
-def test_answers_shrink_by_what_was_printed(adapted, base):
-    rows, printed = orders(300, seed=1), adapted.result["tokens"]
+def test_answers_shrink_by_what_was_printed(adapted, base, task):
+    _, held_out, _ = draw(Corpus("corpus", find_files(str(task)), Reading()))
+    rows, printed = [document.to_row() for document in held_out], adapted.result["tokens"]
     for folder, when in ((base, "before"), (adapted.folder, "after")):
         for field, end in (("prompt", 0), ("completion", 1)):
-            mean = sum(len(tokenizer_of(folder).encode(row[field]).ids) + end for row in rows[:50]) / 50
-            assert printed[field][when] == pytest.approx(mean, rel=0.15)
+            mean = sum(len(tokenizer_of(folder).encode(row[field]).ids) + end for row in rows) / len(rows)
+            assert printed[field][when] == pytest.approx(mean, abs=0.5 if when == "after" else 1e-9)
     assert printed["completion"]["after"] < printed["completion"]["before"] / 3
     before, after = (printed["prompt"][when] + 7.4 * printed["completion"][when] for when in ("before", "after"))
     assert adapted.result["token_saving"] == pytest.approx(1 - after / before)
