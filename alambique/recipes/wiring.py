@@ -65,7 +65,7 @@ class Session:
         if trainer.state.step:
             log.info("Resuming after step %d.", trainer.state.step)
         names = self._opened.inputs.recipe.train.trackers if self._team.rank == 0 else None
-        self._trackers = Trackers(names or (), self._opened.run.path, self.summary["settings"], trainer.state.step)
+        self._trackers = Trackers(names or (), self._opened.run.path, trainer.state.step)
         try:
             with closing(self._course.source), closing(self._trackers), self._display:
                 trainer.train(pause_after)

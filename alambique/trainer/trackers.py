@@ -1,6 +1,7 @@
 """Pass each logged step on to accelerate's trackers. One that fails is dropped: no run is lost to a dashboard."""
 
 import logging
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,21 +9,23 @@ from typing import Any
 
 from accelerate import tracking
 
-from alambique.files import fingerprint
+from alambique.files import write_text
 
 log = logging.getLogger(__name__)
 
 
 class Trackers:
-    def __init__(self, names: Sequence[str], run: Path, identity: Any, step: int) -> None:
-        """`identity` tells this run from others of its name. `step` is the last one that is not taken again."""
+    def __init__(self, names: Sequence[str], run: Path, step: int) -> None:
+        """`step` is the last one that is not taken again."""
         self._trackers: dict[str, Any] = {}
         for name in dict.fromkeys(names):
             with self._forgiving(name):
                 if name == "tensorboard":
                     tracker = tracking.TensorBoardTracker("tensorboard", run, purge_step=step + 1)
                 else:
-                    known_as = fingerprint([run.resolve().name, identity])[:16]
+                    if not (id_file := run / "wandb" / "id").exists():
+                        write_text(id_file, uuid.uuid4().hex)
+                    known_as = id_file.read_text()
                     tracker = tracking.WandBTracker(None, name=run.resolve().name, id=known_as, resume="allow", dir=run)
                 tracker.start()
                 self._trackers[name] = tracker
