@@ -67,7 +67,7 @@ def _read_exam(task: Task, name: str, field: str | None) -> Exam:
     if task.task == "decisions":
         from alambique.evals.decisions import decisions_exam
 
-        return decisions_exam(task)
+        return decisions_exam(task, field)
     readers = {"choices": choices_exam, "last-word": last_word_exam, "answers": answers_exam, "language": language_exam}
     return readers[task.task](task)
 
