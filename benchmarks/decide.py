@@ -16,6 +16,7 @@ import random
 import shutil
 import sys
 import time
+import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
@@ -176,6 +177,7 @@ def main() -> None:
     parser.add_argument("--task", choices=("snips", "clinc150"), help="only this one, say on a core of its own")
     arguments = parser.parse_args()
     quieten()
+    warnings.filterwarnings("ignore", "The number of unique classes")  # about one example a class, as intended
     arguments.work.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + 60 * arguments.minutes
     for task in read_tasks(arguments.data):

@@ -19,7 +19,7 @@ from statistics import median
 
 import harness
 
-ROWS = {512: 8, 8192: 2}  # by length
+ROWS = {512: 8, 8192: 1}  # by length
 CONTENDERS = ("torch", "plain", "release")
 
 

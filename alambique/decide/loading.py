@@ -18,7 +18,7 @@ CHUNK_TOKENS = 1 << 18  # of the decisions whose vectors are held at once
 
 def need_onnx(*modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise InputError(f"ONNX needs {', '.join(missing)}. Install the extra: pip install 'alambique[onnx]'.")
+        raise InputError(f"ONNX needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
 
 
 def stored_layout(model: ModelRef) -> Layout:
