@@ -54,7 +54,10 @@ def comparison(result: Result) -> str:
 
 
 def gate_notes(gate: dict[str, Any]) -> str:
-    return "; ".join([f"n = {gate['result']['n']:,}", *details(gate["result"])]) if "result" in gate else ""
+    if "result" not in gate:
+        return ""
+    notes = "; ".join([f"n = {gate['result']['n']:,}", *details(gate["result"])])
+    return notes if gate.get("against") else notes.replace("too long, not scored", "too long, counted as wrong")
 
 
 def details(result: Result) -> Iterator[str]:
