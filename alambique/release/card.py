@@ -131,7 +131,7 @@ def _usage(contents: Contents) -> list[str]:
     if commands:
         note = "With llama.cpp, which does not normalise text: send it NFC, or accented letters get other tokens."
         parts += [note, "```sh\n" + "\n".join(commands) + "\n```"]
-    if base.vocabulary.chat_template:
+    if not contents.adapter_only and base.vocabulary.chat_template:
         served = f", or start `llama-server -m {contents.gguf_name}`" if "gguf" in formats else ""
         parts.append(f"It has a chat template. To converse, build the input with `apply_chat_template`{served}.")
     return parts
