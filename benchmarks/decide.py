@@ -147,7 +147,11 @@ def dinah(task: Task, examples: Examples, seed: int, folder: Path) -> Scores:
     made = alambique("decide", folder / "run", "--data", folder / "queries.csv", *options)["decisions"]
     shutil.rmtree(folder)
     choices, confidences = ([each[key] for each in made] for key in ("choice", "confidence"))
-    return task.scores(choices, confidences) | {"seconds": summary["seconds"]}
+    found = task.scores(choices, confidences) | {"seconds": summary["seconds"]}
+    if task.out_of_scope:  # the confidence's other factor: the chance that any option is right
+        presences = [each["confidence"] / each["probabilities"][each["choice"]] for each in made]
+        found["auroc_of_presence"] = task.scores(choices, presences)["auroc"]
+    return found
 
 
 def report(task: Task, results: dict[str, Scores]) -> None:
@@ -167,6 +171,9 @@ def report(task: Task, results: dict[str, Scores]) -> None:
                 f"{mean(a) - mean(b):+5.1f}  "
                 f"{sum(x > y for x, y in zip(a, b, strict=True)):11}  {mean(s['seconds'] for s in ours):16.0f}"
             )
+    for key, scores in results.items():
+        if "auroc_of_presence" in scores:
+            print(f"{key}: AUROC of confidence / probability {100 * scores['auroc_of_presence']:.1f}")
 
 
 def main() -> None:
