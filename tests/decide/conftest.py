@@ -40,7 +40,7 @@ def train(private_cache, bert, intents):
 @pytest.fixture(scope="session")
 def mini(tmp_path_factory, train):
     run = tmp_path_factory.mktemp("runs") / "mini"
-    alambique(*train(run))
+    alambique(*train(run, steps=100))  # one layer of random weights is slow to start
     return run
 
 
