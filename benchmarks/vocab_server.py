@@ -26,8 +26,11 @@ def completing(gguf: Path, threads: int) -> Iterator[Callable[[str], dict[str, A
         connection.request("POST", "/completion", json.dumps(SETTINGS | {"prompt": prompt}))
         reply = json.load(connection.getresponse())
         connection.close()
-        timings = {key: reply["timings"][key] for key in TIMINGS}
-        return {"text": reply["content"], **timings, "wall_ms": 1000 * (time.perf_counter() - started)}
+        wall_ms = 1000 * (time.perf_counter() - started)
+        if reply.get("error", {}).get("code") == 500:  # a wrong answer, charged the whole wait
+            print(f"llama-server failed on {prompt!r}: {reply['error']['message']}", file=sys.stderr)
+            return dict.fromkeys(TIMINGS, 0) | {"text": "", "predicted_ms": wall_ms, "wall_ms": wall_ms}
+        return {"text": reply["content"], **{key: reply["timings"][key] for key in TIMINGS}, "wall_ms": wall_ms}
 
     options = ["-m", gguf, "--port", port, "-t", threads, "-c", 512, "-np", 1, "-ngl", 0, "--cache-ram", 0]
     with subprocess.Popen(
