@@ -1,6 +1,6 @@
 """Few-shot intents: dinah-mini beside e5-small-v2 embeddings with logistic regression, and beside no training.
 
-    python benchmarks/decide.py --data ../shared/data --work /tmp/decide
+    python benchmarks/decide.py --data DATA --work WORK
 
 DATA holds clinc150/{train,valid,test,out-of-scope}.csv and snips/{train.jsonl.gz,test.jsonl}. Both sides get the same
 examples, drawn at random whatever their labels, and the same validation rows: the regression chooses its C on them, and
@@ -178,7 +178,7 @@ def report(task: Task, results: dict[str, Scores]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, default=Path("runs/decide"))
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start nothing new after this long")
     parser.add_argument("--task", choices=("snips", "clinc150"), help="only this one, say on a core of its own")

@@ -1,6 +1,6 @@
 """A ModernBERT decision model's ONNX release beside a plain export, at 512 and 8,192 tokens.
 
-    python benchmarks/decide_onnx.py RUN --decisions FILE --work /tmp/decide-onnx
+    python benchmarks/decide_onnx.py RUN --decisions FILE --work WORK
 
 RUN is a finished run of dinah-0. The plain export is torch.onnx.export of the same encoder with eager attention (sdpa's
 is slower), then onnxruntime's quantize_dynamic. Long states are made of FILE's texts, and torch in fp32 gives the
