@@ -160,4 +160,4 @@ def test_a_dry_run_refuses_examples_that_cannot_train(tmp_path, tiny_recipe, tra
     long = [{"prompt": text, "completion": "sim"} for text in documents(5, sentences=9)]
     assert "Raise data.context" in refused(*command, write_rows(tmp_path / "a.jsonl", long))
     chats = [{"messages": [{"role": "assistant", "content": text}]} for text in documents(5)]
-    assert "no chat template" in refused(*command, write_rows(tmp_path / "b.jsonl", chats))
+    assert "no chat template" in refused(*command, write_rows(tmp_path / "b.jsonl", chats), *sets("lora.rank=2"))
