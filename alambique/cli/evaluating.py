@@ -74,15 +74,7 @@ def evaluate(
 def _lines(results: list[dict[str, Any]]) -> Iterator[str]:
     from alambique.evals import wording
 
-    rows = [
-        (
-            *(result["task"], result["data"], f"{result['n']:,}", wording.figure(result)),
-            wording.interval(result, wording.metric_of(result)),
-            f"{result['chance']:.1%}" if "chance" in result else "",
-        )
-        for result in results
-    ]
-    yield from table([("task", "data", "n", "result", "95% interval", "chance"), *rows])
+    yield from table([("task", "data", "n", "result", "95% interval", "chance"), *map(wording.cells, results)])
     for result in results:
         if details := "; ".join(wording.details(result)):
             yield f"{result['data']}: {details}."

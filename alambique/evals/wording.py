@@ -40,6 +40,13 @@ def interval(result: Result, metric: str, signed: bool = False) -> str:
     return f"{low.removesuffix(' points')} to {high}" if result.get("interval") else ""
 
 
+def cells(result: Result) -> tuple[str, ...]:
+    """Task, data, n, result, interval and chance, as a table's row."""
+    chance = f"{result['chance']:.1%}" if "chance" in result else ""
+    span = interval(result, metric_of(result))
+    return result["task"], result["data"], f"{result['n']:,}", figure(result), span, chance
+
+
 def leak(found: dict[str, Any]) -> str:
     part = "" if found["complete"] else ", as far as it could be read"
     return f"{found['items']:,} of {found['n']:,} leaked ({found['share']:.1%} of the text is in training{part})"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from alambique.config.locations import public_name
 from alambique.config.schema import OWN_BASE, Gate, Recipe, Task
 from alambique.errors import InputError
-from alambique.evals.tasks import Paper, check_can_sit, read_papers
+from alambique.evals.tasks import Paper, read_papers
 from alambique.files import fingerprint
 from alambique.models.resolve import ModelRef, resolve
 from alambique.runs.gates import Verdict
@@ -73,8 +73,6 @@ def read_criteria(recipe: Recipe, base: ModelRef | None) -> Criteria:
             other = base if gate.against == OWN_BASE else resolve(gate.against).check_model() if gate.against else None
             if other and other.decides != (gate.task == "decisions"):
                 raise InputError(f"{other.name} is {'a' if other.decides else 'not a'} decision model. Choose another.")
-            if other:
-                check_can_sit(other, [gate.task])
             gates.append(Criterion(gate, read_papers([gate], recipe.data.field)[0], other))
         except InputError as error:
             raise InputError(f"gate {gate.name}: {error}") from error

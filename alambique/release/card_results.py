@@ -32,9 +32,7 @@ def score_section(scores: list[dict[str, Any]], summary: Summary) -> list[str]:
     parts = [f"Validation set {text(name)}: {words}." for name, words in leaks]
     rows = [
         (
-            *(result["task"], result["data"], f"{result['n']:,}", wording.figure(result)),
-            wording.interval(result, wording.metric_of(result)),
-            f"{result['chance']:.1%}" if "chance" in result else "",
+            *wording.cells(result),
             "; ".join([*wording.details(result), *([wording.comparison(result)] if "against" in result else [])]),
         )
         for result in (*summary.get("text_cost", ()), *scores)
