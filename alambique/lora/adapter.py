@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from alambique.config.schema import Lora
 from alambique.errors import InputError
 from alambique.files import write_json
+from alambique.models.frozen.adapted import fuse_adapters
 from alambique.models.frozen.rows import overlay_rows
 from alambique.models.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelRef
 
@@ -35,6 +36,7 @@ def attach_adapter(model: PreTrainedModel, settings: Lora) -> PeftModel:
     )
     adapted = get_peft_model(model, config)
     overlay_rows(model)
+    fuse_adapters(model)
     return adapted
 
 

@@ -7,9 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from alambique.models.fast import kernels_in_use
 from alambique.models.frozen import exact
-from alambique.models.frozen.int8 import Int8Matrix
+from alambique.models.frozen.int8 import BLOCK, Int8Matrix, _hadamard
+from alambique.models.frozen.int8_avx2 import Avx2Matrix
 from alambique.models.frozen.pages import release_pages
+from alambique.models.frozen.sparse import without_faint_columns
 
 needs_onednn = pytest.mark.skipif(not exact.has_onednn(), reason="needs x86 with AVX2")
 
@@ -17,6 +20,13 @@ needs_onednn = pytest.mark.skipif(not exact.has_onednn(), reason="needs x86 with
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[Int8Matrix, Avx2Matrix])
+def pack(request):
+    if not exact.has_onednn() or (request.param is Avx2Matrix and not kernels_in_use()):
+        pytest.skip("needs x86 with AVX2, and a compiler")
+    return request.param
 
 
 def worst_row_error(ours, x, weight):
@@ -38,31 +48,51 @@ def test_ragged_tiles_give_the_float64_product(monkeypatch, rows, transposed, on
     assert worst_row_error(exact.multiply(x, weight, torch.float32), x, weight) < 1e-6
 
 
-@needs_onednn
 @pytest.mark.parametrize("width", [256, 96, 37])
 @pytest.mark.parametrize("rows", [1, 130])
-def test_int8_is_near_the_float64_product_at_any_scale(rows, width):
-    weight, x = torch.randn(300, width), torch.randn(rows, width) * torch.logspace(-12, 6, rows)[:, None]
+def test_int8_is_near_the_float64_product_at_any_scale(pack, rows, width):
+    weight, x = torch.randn(300, width), torch.randn(rows, width) * torch.logspace(-25, 25, rows)[:, None]
     original = x.clone()
-    assert worst_row_error(Int8Matrix(weight).multiply(x), original, weight) < 0.025
+    assert worst_row_error(pack(weight).multiply(x), original, weight) < 0.025
     assert torch.equal(x, original)
 
 
-@needs_onednn
-def test_an_outlier_channel_does_not_drown_the_others():
+def test_int8_reads_and_adds_to_some_columns_of_wider_matrices(pack):
+    weight, x, before = torch.randn(70, 21).bfloat16().T, torch.randn(103, 90), torch.randn(103, 30)
+    matrix, after = pack(weight), before.clone()
+    matrix.add_product(matrix.round(x[:, 3:73]), after[:, 5:26])
+    assert worst_row_error((after - before)[:, 5:26], x[:, 3:73], weight) < 0.04
+    assert torch.equal(after[:, :5], before[:, :5]) and torch.equal(after[:, 26:], before[:, 26:])
+
+
+def test_factors_that_point_the_same_way_overflow_no_sum(pack):
+    # Once turned, each row has from 1 to 64 equal magnitudes a block: its product with itself is the largest there is.
+    turned = torch.randn(2 * BLOCK, BLOCK).sign() * torch.ones(BLOCK, BLOCK).tril().repeat(2, 1)
+    turned[BLOCK:] = turned[BLOCK:].abs()
+    x = (turned @ _hadamard(BLOCK)).repeat(1, 3)
+    for sign in (1, -1):
+        torch.testing.assert_close(pack(x).multiply(sign * x).diag(), sign * x.square().sum(1), rtol=0.04, atol=0)
+
+
+def test_an_outlier_channel_does_not_drown_the_others(pack):
     weight, x = torch.randn(300, 256), torch.randn(16, 256)
     weight[:, 5], x[:, 5] = 0, 100  # rounded as they are, these rows would be 23% off
-    assert worst_row_error(Int8Matrix(weight).multiply(x), x, weight) < 0.12
+    assert worst_row_error(pack(weight).multiply(x), x, weight) < 0.12
 
 
-@needs_onednn
-def test_int8_rows_do_not_affect_each_other():
-    matrix, x = Int8Matrix(torch.randn(64, 128)), torch.randn(8, 128)
+def test_int8_rows_do_not_affect_each_other(pack):
+    matrix, x = pack(torch.randn(64, 128)), torch.randn(8, 128)
     before = matrix.multiply(x)
-    x[0], x[1, 0], x[2, 0] = 0, torch.nan, 1e6
+    x[0], x[1, 0], x[2, 0], x[3, 70] = 0, torch.nan, 1e6, torch.inf
     after = matrix.multiply(x)
-    assert torch.equal(after[3:], before[3:])
-    assert not after[0].any() and after[1].isnan().all()
+    assert torch.equal(after[4:], before[4:])
+    assert not after[0].any() and after[1].isnan().all() and not after[3].isfinite().any()
+
+
+def test_a_weight_that_is_not_a_number_shows_in_the_result(pack):
+    weight = torch.randn(20, 200)
+    weight[3, 70] = torch.nan
+    assert pack(weight).multiply(torch.randn(5, 200)).isnan().all(0).nonzero().tolist() == [[3]]
 
 
 @needs_onednn
@@ -76,6 +106,23 @@ x[::2] *= -1
 torch.testing.assert_close(Int8Matrix(x).multiply(x), x @ x.T)
 """
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+
+
+def test_a_peaked_gradient_needs_few_tokens_and_changes_little():
+    logits, weight = torch.randn(40, 5000) - 14, torch.randn(5000, 32)
+    logits[:, 100:130] = torch.randn(40, 30)
+    gradient = logits.softmax(1) - torch.eye(5000)[100:140]
+    kept, rows = without_faint_columns(gradient, weight)
+    assert 40 <= len(rows) < 200
+    assert worst_row_error(kept @ rows, gradient, weight.T) < 0.002
+
+
+@pytest.mark.parametrize("first", [0.0, 1.0, torch.inf, torch.nan])
+def test_a_flat_or_broken_gradient_is_left_whole(first):
+    gradient, weight = torch.rand(4, 300) * (first != 0), torch.randn(300, 8)
+    gradient[0, 0] = first
+    kept, rows = without_faint_columns(gradient, weight)
+    assert kept is gradient and rows is weight
 
 
 def test_released_weights_keep_their_values(tmp_path):

@@ -35,6 +35,8 @@ def project(x: Tensor, *layers: Any) -> Tensor:
     """The outputs of `layers` for `x` [..., in], side by side."""
     if all(map(is_plain_linear, layers)):
         return linear(x, *(layer.weight for layer in layers))
+    if hasattr(layers[0], "together") and (joined := layers[0].together(x, layers)) is not None:  # frozen/adapted.py
+        return joined
     return _join([layer(x) for layer in layers], dim=-1)
 
 

@@ -41,16 +41,26 @@ class Int8Matrix:
             self.scales[rows] = scales[:, 0]
         self.packed = torch.ops.onednn.qlinear_prepack(rounded, [PACKED_FOR_ROWS, weight.shape[1]])
 
-    def multiply(self, x: Tensor) -> Tensor:
-        """x [n, in] times the weight's transpose. Returns fp32 [n, out]."""
+    def round(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x [n, in], ready for `add_product` of any matrix with as many inputs."""
         turned = _rotate(x)
         scales = _row_scales(turned, INPUT_RANGE)
         # The cast truncates, so half a step is added first.
-        rounded = turned.div_(scales).add_(INPUT_ZERO + 0.5).to(torch.uint8)
-        product = torch.ops.onednn.qlinear_pointwise(
-            rounded, 1.0, INPUT_ZERO, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        return turned.div_(scales).add_(INPUT_ZERO + 0.5).to(torch.uint8), scales
+
+    def add_product(self, rounded: tuple[Tensor, Tensor], total: Tensor) -> None:
+        """Adds x times the weight's transpose to `total` [n, out], which may be some columns of a wider matrix."""
+        total.addcmul_(self._unscaled(rounded[0]), rounded[1])
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x [n, in] times the weight's transpose. Returns fp32 [n, out]."""
+        integers, scales = self.round(x)
+        return self._unscaled(integers).mul_(scales)
+
+    def _unscaled(self, integers: Tensor) -> Tensor:
+        return torch.ops.onednn.qlinear_pointwise(
+            integers, 1.0, INPUT_ZERO, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32, "none", [], ""
         )
-        return product.mul_(scales)
 
 
 def _row_scales(rows: Tensor, limit: int) -> Tensor:

@@ -8,7 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from alambique.models.frozen import exact
 from alambique.models.frozen.int8 import Int8Matrix
+from alambique.models.frozen.int8_avx2 import Avx2Matrix, beats_onednn
 from alambique.models.frozen.pages import release_pages
+from alambique.models.frozen.sparse import without_faint_columns
 
 
 class Projection(nn.Module):
@@ -18,17 +20,25 @@ class Projection(nn.Module):
     bias: Any
     multiply_in: torch.dtype
     int8: "Int8Weights | None"
+    sparse_gradient: bool
     compute_dtype = torch.float32  # peft gives adapters this dtype; else it rounds them to the weight's
 
     def matrix(self) -> Tensor:
         """The weight as [out, in]."""
         return self.weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    def pack_for(self, x: Tensor) -> None:
         if self.int8 is not None:
             self.int8.pack(backward=False)
             if x.requires_grad and torch.is_grad_enabled():
                 self.int8.pack(backward=True)
+
+    def packed(self, backward: bool) -> Int8Matrix | Avx2Matrix:
+        assert self.int8
+        return self.int8.packed[backward][self]
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.pack_for(x)
         y = _Product.apply(x.reshape(-1, x.shape[-1]), self)
         y = y.view(*x.shape[:-1], y.shape[-1])
         return y if self.bias is None else y + self.bias
@@ -38,9 +48,12 @@ class Projection(nn.Module):
         if len(x) == 0:
             return x.new_zeros(0, len(matrix), dtype=torch.float32)
         with torch.autocast(x.device.type, enabled=False):
+            if backward and self.sparse_gradient:
+                x, rows = without_faint_columns(x, matrix.T)
+                matrix = rows.T
             if self.int8 is None:
                 return exact.multiply(x, matrix, self.multiply_in)
-            return self.int8.packed[backward][self].multiply(x)
+            return self.packed(backward).multiply(x)
 
 
 class Int8Weights:
@@ -51,15 +64,16 @@ class Int8Weights:
 
     def __init__(self, layers: list[Projection]) -> None:
         self.layers = layers
-        self.packed: dict[bool, dict[Projection, Int8Matrix]] = {}
+        self.packed: dict[bool, dict[Projection, Int8Matrix | Avx2Matrix]] = {}
 
     def pack(self, backward: bool) -> None:
         if backward in self.packed:
             return
-        packed = {}
+        kind = Avx2Matrix if beats_onednn() else Int8Matrix
+        packed: dict[Projection, Int8Matrix | Avx2Matrix] = {}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for layer in self.layers:
-                packed[layer] = Int8Matrix(layer.matrix().T if backward else layer.matrix())
+                packed[layer] = kind(layer.matrix().T if backward else layer.matrix())
                 release_pages(layer.weight)
         self.packed[backward] = packed
 

@@ -29,8 +29,8 @@ def load_frozen(
 ) -> PreTrainedModel:
     """The model in `folder`, in eval mode. Gradients pass through it to inputs and adapters, never to its weights.
 
-    `precision` is what exact layers multiply in. In int8 mode the head stays exact: its errors would reach the
-    logits undamped.
+    `precision` is what exact layers multiply in. In int8 mode the logits stay exact: the head's errors would reach
+    them undamped.
     """
     if mode == "int8" and not (device.type == "cpu" and has_onednn()):
         log.warning('frozen = "int8" needs an x86 CPU with AVX2, so this %s uses "exact".', device.type)
@@ -48,6 +48,7 @@ def load_frozen(
     for layer in projections:
         layer.multiply_in = torch.bfloat16 if precision == "bf16" else torch.float32
         layer.int8 = None if layer is head else int8
+        layer.sparse_gradient = layer is head and mode == "int8"
     return model.to(device)
 
 
