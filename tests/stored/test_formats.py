@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from alambique.files import read_json
 from alambique.runs.log import read_log
-from tests.commands import alambique
+from tests.commands import alambique, sets
+
+MODELS = Path(__file__).with_name("format-1-models")
 
 
 @pytest.mark.parametrize("with_cache", [True, False])
@@ -22,3 +25,26 @@ def test_a_paused_run_of_format_1_ends_as_it_would_have(tmp_path, monkeypatch, w
         )
     assert len(list((stored / ("cache" if with_cache else "empty") / "shards").iterdir())) == 1
     alambique("release", stored / "teacher", "--version", "1.0.0", "--out", tmp_path / "release")
+
+
+def test_an_adapter_with_new_rows_scores_as_it_did_and_keeps_its_failed_gate(tmp_path):
+    alambique("verify", MODELS / "adapter")
+    scored = alambique("eval", MODELS / "adapter", "--text", MODELS / "held.jsonl", "--json").json
+    assert scored["results"][0]["bpb"] == pytest.approx(0.761026, rel=1e-4)
+    merged = "--version", "2.0.0", "--format", "transformers", "--out", tmp_path / "merged"
+    assert "the gate held-out failed" in alambique("release", MODELS / "adapter", *merged, expect=1).err
+
+
+def test_an_adapted_base_still_has_its_new_rows_trained(tmp_path):
+    given = "--base", MODELS / "adapted", "--data", MODELS.with_name("format-1") / "corpus.jsonl", "--steps", 1
+    alambique("train", "smollm2-135m-task", *given, *sets("data.context=32"), "--out", tmp_path / "run")
+    now, then = (read_json(path / "adapter_config.json") for path in (tmp_path / "run" / "model", MODELS / "adapter"))
+    assert now["trainable_token_indices"] == then["trainable_token_indices"] is not None
+    assert now["revision"] == then["revision"]
+
+
+def test_a_decision_model_decides_as_it_did():
+    found = alambique("decide", MODELS / "decider", "--state", "please rain now", "--json").json
+    expected = {"GetWeather": 0.99525, "book table": 9.8672e-05, "pay_bill": 9.2861e-04, "play_music": 3.7226e-03}
+    assert found["probabilities"] == pytest.approx(expected, rel=1e-3)
+    assert found["confidence"] == pytest.approx(0.992662, rel=1e-4)
