@@ -79,7 +79,12 @@ def fields_used(names: Iterable[str], field: str | None) -> tuple[str, ...]:
 
 def missing_field(names: list[str], field: str | None, likely: str = "NAME") -> str:
     found = first_few([f"{name:.40}" for name in names], 12) or "nothing"
-    return f'no "{field or "text"}" field (found: {found}). {FIELD_HINT}{likely:.40}.'
+    present = set() if field else set(map(plain_name, names))
+    halves = (order for pair in (*PAIR_FIELDS, *ALPACA_FIELDS) for order in (pair, pair[::-1]) if order[0] in present)
+    lone = (
+        'For answers, "{}" needs "{}" beside it. For plain text: '.format(*half) if (half := next(halves, None)) else ""
+    )
+    return f'no "{field or "text"}" field (found: {found}). {lone}{FIELD_HINT}{likely:.40}.'
 
 
 @contextmanager

@@ -54,8 +54,7 @@ def loading(model: ModelRef, kind: str = "a causal language model") -> Iterator[
 def stored_config(model: ModelRef) -> PreTrainedConfig:
     with loading(model.check_language_model()):
         config = AutoConfig.from_pretrained(model.base.folder, trust_remote_code=False)
-    if any(not name.endswith(("CausalLM", "LMHeadModel", "Generation")) for name in config.architectures or []):
-        raise InputError(f"{model.name} is a {config.architectures[0]}, not a causal language model.")
+    model.check_architecture()
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{model.name} is a {config.model_type} model, not a causal language model.")
     return config

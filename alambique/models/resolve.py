@@ -77,7 +77,18 @@ class ModelRef:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.load(self.folder if (self.folder / "tokenizer.json").is_file() else self.base.folder)
+        try:
+            return Vocabulary.load(self.folder if (self.folder / "tokenizer.json").is_file() else self.base.folder)
+        except InputError:
+            if (self.folder / "config.json").is_file():
+                self.check_architecture()  # an encoder has no end token, and giving it one would not help
+            raise
+
+    def check_architecture(self) -> None:
+        names = self.config.get("architectures")
+        for name in map(str, names if isinstance(names, list) else []):
+            if not name.endswith(("CausalLM", "LMHeadModel", "Generation")):
+                raise InputError(f"{self.name} is a {name}, not a causal language model.")
 
     def check_model(self) -> "ModelRef":
         """Refuse, before anything heavy is imported, a folder that cannot be loaded."""

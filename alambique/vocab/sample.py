@@ -41,9 +41,8 @@ def draw(corpus: Corpus) -> tuple[list[Document], list[Document], int]:
         rows += len(block.documents)
         drawn = _first(sorted(drawn + _first(block.documents), key=Document.digest))
     if rows < 2:
-        raise InputError(
-            f"{corpus.files[0]}: {'one row' if rows else 'no usable row'}, and some are held out. Add more."
-        )
+        problem = "one row, and one must be held out" if rows else "no usable row"
+        raise InputError(f"{corpus.files[0]}: {problem}. Add prompts with completions, chats or text.")
     held = max(1, round(HELD_OUT_SHARE * len(drawn)))
     return drawn[held:], drawn[:held], rows
 

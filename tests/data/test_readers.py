@@ -76,6 +76,8 @@ BAD = {
         b'{"text": "a"}\n\n{"id": 1, "frase": "b"}',
         "line 3: no .text. field .found: id, frase.*data.field=frase",
     ),
+    "half.jsonl": (b'{"completion": "a"}', '"completion" needs "prompt"'),
+    "half.csv": (b"id,Pergunta\n1,a\n", '"pergunta" needs "resposta"'),
     "torn.jsonl": (b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
     "number.jsonl": (b'{"text": 3}', "line 1: .text. holds 3"),
     "surrogate.jsonl": (b'{"text": "\\ud83d"}', "surrogate"),

@@ -215,3 +215,12 @@ def test_a_model_of_the_wrong_kind_is_refused_by_every_command(
         assert "not a decision model" in refused(*command)
     assert "starts from an encoder" in refused(*train(tmp_path / "out", base=trained))
     assert "starts from" in refused("train", tiny_recipe, "--data", intents, *sets("train.objective=decision"), *out)
+
+
+def test_an_encoder_given_for_a_language_model_is_called_that(bert, intents, tmp_path):
+    for command in (
+        ("generate", bert, "Era"),
+        ("eval", bert, "--text", intents),
+        ("vocab", bert, "--data", intents, "--out", tmp_path / "out"),
+    ):
+        assert "is a BertModel, not a causal language model" in refused(*command)
