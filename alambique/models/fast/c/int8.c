@@ -127,7 +127,8 @@ static __attribute__((noinline)) void tile(__m256 totals[TALL][2], const inputs 
             __m256i w_left = _mm256_loadu_si256((const __m256i *)w->values[k]);
             __m256i w_right = _mm256_loadu_si256((const __m256i *)w->values[k] + 1);
             TILE(i) {
-                __m256i four = _mm256_set1_epi32(x->values[i][k]);
+                // As a float, which Zen 3 broadcasts a little faster.
+                __m256i four = (__m256i)_mm256_broadcast_ss((const float *)&x->values[i][k]);
                 left[i] = add_pairs(left[i], w_left, four), right[i] = add_pairs(right[i], w_right, four);
             }
         }
