@@ -23,12 +23,13 @@ import numpy as np
 from harness import alambique, parser, prepare, read_log
 from vocab_server import completing
 
-from alambique.data.vocabulary import Vocabulary
 from alambique.evals.bootstrap import paired_difference
+from alambique.models.resolve import resolve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 ORIGINAL = "original"
 DEVELOPMENT_ROWS = 700
+WATCHED_ROWS = 200  # of those, validated on as a run goes
 TURN = 10  # prompts that one model answers before the next does, so that all meet the same noise
 
 Row = dict[str, Any]
@@ -46,7 +47,8 @@ def split(data: Path, work: Path) -> None:
         {row["prompt"]: row for row in read_rows(data / "train.jsonl.gz") if row["prompt"] not in tested}.values()
     )
     random.Random(0).shuffle(rows)
-    for name, part in (("development", rows[:DEVELOPMENT_ROWS]), ("train", rows[DEVELOPMENT_ROWS:])):
+    parts = {"development": rows[:DEVELOPMENT_ROWS], "watched": rows[:WATCHED_ROWS], "train": rows[DEVELOPMENT_ROWS:]}
+    for name, part in parts.items():
         (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
@@ -57,21 +59,35 @@ def adapted(arguments: argparse.Namespace, name: str, flags: str) -> Path:
     return out
 
 
+def count(model: str | Path, rows: list[Row]) -> tuple[int, int]:
+    """The tokens of all prompts, and of all completions without their end."""
+    vocabulary = resolve(str(model)).vocabulary
+    read, written = (sum(len(vocabulary.encode(row[key])) for row in rows) for key in ("prompt", "completion"))
+    return read, written
+
+
 def tune(arguments: argparse.Namespace, name: str, flags: str | None) -> None:
     work = arguments.work
     if (work / "releases" / name).exists():
         return
     base = arguments.model if flags is None else adapted(arguments, name, flags)
-    data = "--data", work / "train.jsonl", "--valid", work / "development.jsonl"
-    steps = arguments.steps if flags is None else arguments.adapted_steps or arguments.steps
-    settings = dict(pair.split("=", 1) for pair in arguments.set)
+    passes = arguments.passes if flags is None else arguments.adapted_passes
+    tokens = round(passes * sum(count(base, read_rows(work / "train.jsonl"))))
+    data = "--data", work / "train.jsonl", "--valid", work / "watched.jsonl"
+    settings = {"lora.frozen": "int8", "data.valid_tokens": 10**6, "train.valid_steps": max(1, tokens // 4000)}
+    settings |= dict(pair.split("=", 1) for pair in arguments.set)
     run = work / "runs" / name
-    alambique("train", "smollm2-135m-task", "--base", base, *data, "--steps", steps, "--out", run, settings=settings)
-    curve = [f"{line['step']}: {line['valid_loss']:.4f}" for line in read_log(run) if "valid_loss" in line]
-    print(f"{name}, validation loss by step: {', '.join(curve)}")
+    alambique("train", "smollm2-135m-task", "--base", base, *data, "--tokens", tokens, "--out", run, settings=settings)
     alambique(
         "release", run, "--version", "0.1.0", "--format", "gguf", "--name", "model", "--out", work / "releases" / name
     )
+
+
+def show_levelling(run: Path) -> None:
+    """Bits per byte do not depend on the vocabulary, so the runs can be read side by side."""
+    log = read_log(run)
+    curve = [f"{line['step'] / log[-1]['step']:.0%}: {line['valid_bpb']:.5f}" for line in log if "valid_bpb" in line]
+    print(f"{run.name}, {log[-1]['step']:,} steps. Validation bits per byte at {', '.join(curve)}")
 
 
 def answer(arguments: argparse.Namespace, names: list[str], rows: list[Row]) -> dict[str, list[Row]]:
@@ -97,6 +113,14 @@ def answer(arguments: argparse.Namespace, names: list[str], rows: list[Row]) -> 
     return done
 
 
+def intent(text: str) -> object:
+    """None if `text` is not JSON with an intent."""
+    try:
+        return json.loads(text)["intent"]
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
 def report(answers: dict[str, list[Row]], rows: list[Row]) -> None:
     def column(name: str, key: str) -> np.ndarray:
         return np.array([row[key] for row in answers[name]])
@@ -109,6 +133,9 @@ def report(answers: dict[str, list[Row]], rows: list[Row]) -> None:
             f"read ({column(name, 'prompt_n').mean():.1f} tokens) and {column(name, 'predicted_ms').mean():.1f} ms to "
             f"answer ({column(name, 'predicted_n').mean():.1f} tokens), {column(name, 'wall_ms').mean():.1f} ms in all"
         )
+        named = [intent(row["text"]) for row in answers[name]]
+        right_intent = np.mean([found == intent(row["completion"]) for found, row in zip(named, rows, strict=True)])
+        print(f"  right intent {right_intent:.1%}, malformed {named.count(None) / len(rows):.1%}")
         if name != ORIGINAL:
             saved = paired_difference(spent[ORIGINAL] - spent[name], spent[ORIGINAL], lower_is_better=False)
             gained = paired_difference(100 * (right[name] - right[ORIGINAL]), np.ones(len(rows)), lower_is_better=False)
@@ -121,10 +148,7 @@ def count_tokens(arguments: argparse.Namespace, rows: list[Row]) -> None:
     for budget in arguments.budgets:
         for by in ("cost", "frequency"):
             folder = adapted(arguments, f"{by}-{budget}", f"--by {by} --macros {budget} --merges {budget}")
-            vocabulary = Vocabulary.load(folder)
-            read, written = (
-                np.mean([len(vocabulary.encode(row[key])) for row in rows]) for key in ("prompt", "completion")
-            )
+            read, written = (tokens / len(rows) for tokens in count(folder, rows))
             print(
                 f"by {by}, budgets of {budget}: {read:.1f} tokens a prompt, {written + 1:.1f} a completion with its end"
             )
@@ -136,8 +160,8 @@ def main() -> None:
     options.add_argument("--work", type=Path, required=True)
     options.add_argument("--model", default=MODEL)
     options.add_argument("--variant", action="append", metavar="NAME=FLAGS", help="flags for `alambique vocab`")
-    options.add_argument("--steps", type=int, default=1500)
-    options.add_argument("--adapted-steps", type=int, help="if they differ from --steps")
+    options.add_argument("--passes", type=float, default=2, help="over the rows, with the original vocabulary")
+    options.add_argument("--adapted-passes", type=float, default=4, help="with an adapted one, whose rows are shorter")
     options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run's recipe")
     options.add_argument("--jobs", type=int, default=1, help="models to tune at once")
     options.add_argument("--budgets", type=int, nargs="*", default=[64, 1024], help="at which to compare criteria")
@@ -153,6 +177,8 @@ def main() -> None:
     variants = {ORIGINAL: None} | dict(pair.split("=", 1) for pair in arguments.variant or ["adapted="])
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda name: tune(arguments, name, variants[name]), variants))
+    for name in variants:
+        show_levelling(work / "runs" / name)
     rows = read_rows((arguments.data if arguments.split == "test" else work) / f"{arguments.split}.jsonl")[
         : arguments.limit
     ]
