@@ -21,6 +21,15 @@ def run(program, *arguments, stdin=b""):
     return out, err
 
 
+def run_to(last_words, program, *arguments):
+    """llama.cpp prints through a thread that it does not wait for at exit, so a busy machine may lose the end."""
+    for _ in range(5):
+        out, err = run(program, *arguments)
+        if last_words in out + err:
+            return out, err
+    raise AssertionError(f"{program.name} never printed {last_words!r}:\n{err[-3000:]}")
+
+
 def _model(gguf, lora):
     return ["-m", gguf, *QUICK, "--no-escape", *(["--lora", lora] if lora else [])]
 
@@ -34,7 +43,7 @@ def tokenize(bin, gguf, text):
 def greedy(bin, gguf, prompt, n, lora=None):
     """The text of up to `n` tokens after `prompt`, without the prompt and without special tokens."""
     options = ["-n", n, "-c", 512, "--temp", 0, "-no-cnv", "--no-display-prompt"]
-    out, _ = run(bin / "llama-completion", *_model(gguf, lora), *EXACT, *options, "-p", prompt)
+    out, _ = run_to("total time", bin / "llama-completion", *_model(gguf, lora), *EXACT, *options, "-p", prompt)
     return out.removesuffix("\n\n").removesuffix(" [end of text]\n")
 
 
@@ -52,7 +61,7 @@ def perplexity(bin, gguf, text, context=128, chunks=4, lora=None):
         file = Path(folder) / "text.txt"
         file.write_bytes(text.encode())
         options = ["-c", context, "-b", context, "--chunks", chunks, "-f", file]
-        out, err = run(bin / "llama-perplexity", *_model(gguf, lora), *options)
+        out, err = run_to("Final estimate", bin / "llama-perplexity", *_model(gguf, lora), *options)
     found = re.search(r"Final estimate: PPL = ([\d.]+)", out + err)
     assert found, err[-3000:]
     return float(found[1])

@@ -64,11 +64,11 @@ def test_generation_stops_at_every_end_token(llama_cpp, tmp_path):
     tokenizer = byte_level()
     folder = saved(tmp_path, tokenizer)
     first = int(llama.logits(llama_cpp, export(folder), PROSE).argmax())
-    stopped = ("", tokenizer.decode([first]))  # llama.cpp does not always print the end token itself
-    assert llama.greedy(llama_cpp, export(folder), PROSE, 4) not in stopped
+    stopped = tokenizer.decode([first])
+    assert llama.greedy(llama_cpp, export(folder), PROSE, 4).removeprefix(stopped)
     for ends in ([0, first], [0, 5, first]):
         edit(folder / "generation_config.json", eos_token_id=ends)
-        assert llama.greedy(llama_cpp, export(folder), PROSE, 4) in stopped
+        assert llama.greedy(llama_cpp, export(folder), PROSE, 4) == stopped
     edit(folder / "generation_config.json", eos_token_id=[0, 5, 6, 7])
     with pytest.raises(InputError, match="three end tokens"):
         check_exportable(folder)
