@@ -52,10 +52,16 @@ def split(data: Path, work: Path) -> None:
         (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
-def adapted(arguments: argparse.Namespace, name: str, flags: str) -> Path:
-    out = arguments.work / "bases" / name
+def adapted(work: Path, model: str | Path, name: str, flags: str) -> Path:
+    out = work / "bases" / name
     if not out.exists():
-        alambique("vocab", arguments.model, "--data", arguments.work / "train.jsonl", "--out", out, *shlex.split(flags))
+        alambique("vocab", model, "--data", work / "train.jsonl", "--out", out, *shlex.split(flags))
+    return out
+
+
+def release(model: str | Path, kind: str, out: Path) -> Path:
+    if not out.exists():
+        alambique("release", model, "--version", "0.1.0", "--format", kind, "--name", "model", "--out", out)
     return out
 
 
@@ -66,21 +72,19 @@ def count(model: str | Path, rows: list[Row]) -> tuple[int, int]:
     return read, written
 
 
-def tune(arguments: argparse.Namespace, name: str, flags: str | None) -> None:
+def tune(arguments: argparse.Namespace, model: str | Path, name: str, flags: str | None, passes: float) -> None:
+    """Adapt `model` unless `flags` is None, tune it unless `passes` is 0, and release it."""
     work = arguments.work
-    if (work / "releases" / name).exists():
-        return
-    base = arguments.model if flags is None else adapted(arguments, name, flags)
-    passes = arguments.passes if flags is None else arguments.adapted_passes
-    tokens = round(passes * sum(count(base, read_rows(work / "train.jsonl"))))
-    data = "--data", work / "train.jsonl", "--valid", work / "watched.jsonl"
-    settings = {"lora.frozen": "int8", "data.valid_tokens": 10**6, "train.valid_steps": max(1, tokens // 4000)}
-    settings |= dict(pair.split("=", 1) for pair in arguments.set)
-    run = work / "runs" / name
-    alambique("train", "smollm2-135m-task", "--base", base, *data, "--tokens", tokens, "--out", run, settings=settings)
-    alambique(
-        "release", run, "--version", "0.1.0", "--format", "gguf", "--name", "model", "--out", work / "releases" / name
-    )
+    model = model if flags is None else adapted(work, model, name, flags)
+    if passes and not (work / "releases" / name).exists():
+        tokens = round(passes * sum(count(model, read_rows(work / "train.jsonl"))))
+        given = "--base", model, "--data", work / "train.jsonl", "--valid", work / "watched.jsonl", "--tokens", tokens
+        settings = {"lora.frozen": "int8", "data.valid_tokens": 10**6, "train.valid_steps": max(250, tokens // 4000)}
+        settings |= dict(pair.split("=", 1) for pair in arguments.set)
+        alambique("train", "smollm2-135m-task", *given, "--out", work / "runs" / name, settings=settings)
+    if passes:
+        show_levelling(model := work / "runs" / name)
+    release(model, "gguf", work / "releases" / name)
 
 
 def show_levelling(run: Path) -> None:
@@ -147,7 +151,8 @@ def count_tokens(arguments: argparse.Namespace, rows: list[Row]) -> None:
     """Cost against frequency, at equal budgets. This needs no training."""
     for budget in arguments.budgets:
         for by in ("cost", "frequency"):
-            folder = adapted(arguments, f"{by}-{budget}", f"--by {by} --macros {budget} --merges {budget}")
+            flags = f"--by {by} --macros {budget} --merges {budget}"
+            folder = adapted(arguments.work, arguments.model, f"{by}-{budget}", flags)
             read, written = (tokens / len(rows) for tokens in count(folder, rows))
             print(
                 f"by {by}, budgets of {budget}: {read:.1f} tokens a prompt, {written + 1:.1f} a completion with its end"
@@ -160,6 +165,7 @@ def main() -> None:
     options.add_argument("--work", type=Path, required=True)
     options.add_argument("--model", default=MODEL)
     options.add_argument("--variant", action="append", metavar="NAME=FLAGS", help="flags for `alambique vocab`")
+    options.add_argument("--later", action="append", metavar="NAME=PASSES=FLAGS", help="adapt the tuned original")
     options.add_argument("--passes", type=float, default=2, help="over the rows, with the original vocabulary")
     options.add_argument("--adapted-passes", type=float, default=4, help="with an adapted one, whose rows are shorter")
     options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run's recipe")
@@ -175,10 +181,14 @@ def main() -> None:
     prepare(arguments, work)
     split(arguments.data, work)
     variants = {ORIGINAL: None} | dict(pair.split("=", 1) for pair in arguments.variant or ["adapted="])
+    passes = dict.fromkeys(variants, arguments.adapted_passes) | {ORIGINAL: arguments.passes}
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        list(pool.map(lambda name: tune(arguments, name, variants[name]), variants))
-    for name in variants:
-        show_levelling(work / "runs" / name)
+        list(pool.map(lambda name: tune(arguments, arguments.model, name, variants[name], passes[name]), variants))
+        if arguments.later:
+            tuned = release(work / "runs" / ORIGINAL, "transformers", work / "bases" / "tuned")
+            later = [(name, flags, float(more)) for name, more, flags in (x.split("=", 2) for x in arguments.later)]
+            list(pool.map(lambda variant: tune(arguments, tuned, *variant), later))
+            variants |= {name: flags for name, flags, _ in later}
     rows = read_rows((arguments.data if arguments.split == "test" else work) / f"{arguments.split}.jsonl")[
         : arguments.limit
     ]
