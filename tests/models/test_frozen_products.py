@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from alambique.models.fast import kernels_in_use
 from alambique.models.frozen import exact
 from alambique.models.frozen.int8 import BLOCK, Int8Matrix, _hadamard
-from alambique.models.frozen.int8_avx2 import Avx2Matrix
+from alambique.models.frozen.int8_kernel import KernelMatrix
 from alambique.models.frozen.pages import release_pages
 from alambique.models.frozen.sparse import without_faint_columns
 
@@ -22,9 +22,9 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[Int8Matrix, Avx2Matrix])
+@pytest.fixture(params=[Int8Matrix, KernelMatrix])
 def pack(request):
-    if not exact.has_onednn() or (request.param is Avx2Matrix and not kernels_in_use()):
+    if not exact.has_onednn() or (request.param is KernelMatrix and not kernels_in_use()):
         pytest.skip("needs x86 with AVX2, and a compiler")
     return request.param
 
@@ -55,6 +55,16 @@ def test_int8_is_near_the_float64_product_at_any_scale(pack, rows, width):
     original = x.clone()
     assert worst_row_error(pack(weight).multiply(x), original, weight) < 0.025
     assert torch.equal(x, original)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "rank"), [(1, 7, 1), (13, 48, 5), (100, 300, 48)])
+def test_int8_writes_its_product_and_an_adapters_over_what_was_there(pack, rows, outputs, rank):
+    matrix, x = pack(torch.randn(outputs, 96)), torch.randn(rows, 96)
+    low, up = torch.randn(rows, 2 * rank)[:, rank:], torch.randn(outputs, rank).T
+    wider = torch.full((rows, outputs + 2), torch.nan)
+    matrix.write_product(matrix.round(x), wider[:, 1:-1], low, up)
+    assert torch.allclose(wider[:, 1:-1].double() - matrix.multiply(x), low.double() @ up.double(), atol=1e-4)
+    assert wider[:, [0, -1]].isnan().all()
 
 
 def test_int8_reads_and_adds_to_some_columns_of_wider_matrices(pack):
@@ -106,6 +116,22 @@ x[::2] *= -1
 torch.testing.assert_close(Int8Matrix(x).multiply(x), x @ x.T)
 """
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above ran the AVX2 kernel")
+def test_sums_in_16_bits_give_what_sums_in_32_do(tmp_path):
+    script = """
+import sys, torch
+from alambique.models.frozen.int8_kernel import KernelMatrix
+x, weight = torch.load(sys.argv[1])
+torch.save(KernelMatrix(weight).multiply(x), sys.argv[1])
+"""
+    if not kernels_in_use():
+        pytest.skip("needs a compiler")
+    x, file = torch.randn(50, 200), tmp_path / "tensors.pt"
+    torch.save((x, x), file)
+    subprocess.run([sys.executable, "-c", script, file], env={**os.environ, "ATEN_CPU_CAPABILITY": "avx2"}, check=True)
+    torch.testing.assert_close(torch.load(file), KernelMatrix(x).multiply(x))
 
 
 def test_a_peaked_gradient_needs_few_tokens_and_changes_little():

@@ -115,6 +115,8 @@ def _target() -> list[str]:
         return []
     avx2 = ["-mavx2", "-mfma"]
     avx512 = [*avx2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    if torch.cpu.get_capabilities().get("avx512_vnni"):
+        avx512.append("-mavx512vnni")
     return {"AVX2": avx2, "AVX512": avx512}.get(torch.backends.cpu.get_cpu_capability(), [])
 
 

@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from alambique.models.fast.products import is_plain_linear, untouched
+from alambique.models.frozen.exact import fp32_product
 from alambique.models.frozen.layers import FrozenLinear
 
 ADAPTER = "default"
@@ -56,11 +57,11 @@ class _Adapted(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layers: Sequence[Any], *weights: Tensor) -> Tensor:
         down, ups = torch.cat(weights[: len(layers)]), weights[len(layers) :]
         ctx.layers, ctx.ranks, ctx.widths = layers, [up.shape[1] for up in ups], [len(up) for up in ups]
-        low, y = x @ down.T, x.new_empty(len(x), sum(ctx.widths))
+        low, y = fp32_product(x, down), x.new_empty(len(x), sum(ctx.widths))
         rounded = layers[0].base_layer.packed(backward=False).round(x)
         for layer, up, own_low, own_y in zip(layers, ups, low.split(ctx.ranks, 1), y.split(ctx.widths, 1), strict=True):
-            torch.mm(own_low.mul_(layer.scaling[ADAPTER]), up.T, out=own_y)
-            layer.base_layer.packed(backward=False).add_product(rounded, own_y)
+            own_low.mul_(layer.scaling[ADAPTER])
+            layer.base_layer.packed(backward=False).write_product(rounded, own_y, own_low, up.T)
         ctx.save_for_backward(x, down, low, *ups)
         return y
 
@@ -70,15 +71,16 @@ class _Adapted(torch.autograd.Function):
         x, down, low, *ups = ctx.saved_tensors
         parts, layers = d_y.float().contiguous().split(ctx.widths, 1), ctx.layers
         with torch.autocast("cpu", enabled=False):
-            d_ups = [part.T @ own_low for part, own_low in zip(parts, low.split(ctx.ranks, 1), strict=True)]
+            d_ups = [(own_low.T @ part).T for part, own_low in zip(parts, low.split(ctx.ranks, 1), strict=True)]
             d_low = torch.cat(
                 [(part @ up).mul_(layer.scaling[ADAPTER]) for part, up, layer in zip(parts, ups, layers, strict=True)],
                 1,
             )
             d_x = None
             if ctx.needs_input_grad[0]:
-                d_x = d_low @ down
-                for part, layer in zip(parts, layers, strict=True):
-                    matrix = layer.base_layer.packed(backward=True)
+                d_x = x.new_empty(x.shape)
+                first, *others = (layer.base_layer.packed(backward=True) for layer in layers)
+                first.write_product(first.round(parts[0]), d_x, d_low, down)
+                for matrix, part in zip(others, parts[1:], strict=True):
                     matrix.add_product(matrix.round(part), d_x)
             return d_x, None, *(d_low.T @ x).split(ctx.ranks), *d_ups

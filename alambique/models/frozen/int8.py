@@ -52,6 +52,10 @@ class Int8Matrix:
         """Adds x times the weight's transpose to `total` [n, out], which may be some columns of a wider matrix."""
         total.addcmul_(self._unscaled(rounded[0]), rounded[1])
 
+    def write_product(self, rounded: tuple[Tensor, Tensor], total: Tensor, low: Tensor, up: Tensor) -> None:
+        """Like `add_product`, to an adapter's `low` [n, rank] times `up` [rank, out] in place of what `total` held."""
+        self.add_product(rounded, torch.mm(low, up, out=total))
+
     def multiply(self, x: Tensor) -> Tensor:
         """x [n, in] times the weight's transpose. Returns fp32 [n, out]."""
         integers, scales = self.round(x)

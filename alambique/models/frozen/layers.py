@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from alambique.models.frozen import exact
 from alambique.models.frozen.int8 import Int8Matrix
-from alambique.models.frozen.int8_avx2 import Avx2Matrix, beats_onednn
+from alambique.models.frozen.int8_kernel import KernelMatrix, beats_onednn
 from alambique.models.frozen.pages import release_pages
 from alambique.models.frozen.sparse import without_faint_columns
 
@@ -33,7 +33,7 @@ class Projection(nn.Module):
             if x.requires_grad and torch.is_grad_enabled():
                 self.int8.pack(backward=True)
 
-    def packed(self, backward: bool) -> Int8Matrix | Avx2Matrix:
+    def packed(self, backward: bool) -> Int8Matrix | KernelMatrix:
         assert self.int8
         return self.int8.packed[backward][self]
 
@@ -64,13 +64,13 @@ class Int8Weights:
 
     def __init__(self, layers: list[Projection]) -> None:
         self.layers = layers
-        self.packed: dict[bool, dict[Projection, Int8Matrix | Avx2Matrix]] = {}
+        self.packed: dict[bool, dict[Projection, Int8Matrix | KernelMatrix]] = {}
 
     def pack(self, backward: bool) -> None:
         if backward in self.packed:
             return
-        kind = Avx2Matrix if beats_onednn() else Int8Matrix
-        packed: dict[Projection, Int8Matrix | Avx2Matrix] = {}
+        kind = KernelMatrix if beats_onednn() else Int8Matrix
+        packed: dict[Projection, Int8Matrix | KernelMatrix] = {}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for layer in self.layers:
                 packed[layer] = kind(layer.matrix().T if backward else layer.matrix())
