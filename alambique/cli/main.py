@@ -16,6 +16,7 @@ from typer import Context, Option
 from alambique import __version__
 from alambique.cli import deciding, evaluating, releasing, reporting, serving, tokenizing, training, using, vocabulary
 from alambique.cli.shared import Invocation, Json, positive, show, table
+from alambique.cli.streams import prepare_streams
 from alambique.errors import AlambiqueError
 from alambique.runs.team import is_main
 
@@ -108,6 +109,5 @@ def main() -> None:
     # --minutes counts from the start of the process, which has done nothing but compute so far.
     started = time.monotonic() - time.process_time()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    prepare_streams()
     sys.exit(run(sys.argv[1:], started))

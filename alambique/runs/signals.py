@@ -1,13 +1,28 @@
-"""SIGINT and SIGTERM as a request to pause, acted on at once where work may be thrown away, and later elsewhere."""
+"""A signal to stop as a request to pause, acted on at once where work may be thrown away, and later elsewhere."""
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 
 class Pause(BaseException):
     """Not an Exception, so that no library's `except Exception` swallows it."""
+
+
+@contextmanager
+def on_stop_signals(handler: Callable[..., None]) -> Iterator[None]:
+    """Handle Ctrl-C, a kill and the terminal's closing."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) for name in names if (number := getattr(signal, name, None))}
+    for number, earlier in before.items():
+        if not (number.name == "SIGHUP" and earlier is signal.SIG_IGN):  # as under nohup
+            signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 class Signals:
@@ -21,15 +36,8 @@ class Signals:
             self._immediate = False  # a second signal must not cut the saving short
             raise Pause
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def installed(self) -> AbstractContextManager[None]:
+        return on_stop_signals(self._handle)
 
     @contextmanager
     def abandonable(self, alone: bool = True) -> Iterator[None]:

@@ -11,13 +11,13 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from alambique.errors import AlambiqueError, InputError
+from alambique.runs.signals import on_stop_signals
 from alambique.serve.weights import Served, find_weights, prepare
 
 KEY = "LLAMA_API_KEY"  # llama-server reads it by itself, so the key is on no command line
@@ -113,23 +113,16 @@ def _status(host: str, port: int, path: str) -> int | None:
             return 0
 
 
-@contextmanager
-def _stopped_by_signals() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        for number in before:
-            signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-        raise _Stop
+def _stopped_by_signals() -> AbstractContextManager[None]:
+    stopping = False
 
-    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.getsignal(number) for name in names if (number := getattr(signal, name, None))}
-    for number, handler in before.items():
-        if not (number.name == "SIGHUP" and handler is signal.SIG_IGN):  # as under nohup
-            signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        if not stopping:  # a second signal must not cut the clean-up short
+            stopping = True
+            raise _Stop
+
+    return on_stop_signals(stop)
 
 
 @contextmanager

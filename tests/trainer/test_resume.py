@@ -1,6 +1,8 @@
 """No run is ever lost: every way of stopping, then the same command again."""
 
 import itertools
+import os
+import pty
 import resource
 import shutil
 import signal
@@ -95,6 +97,31 @@ def test_signals_a_kill_and_a_full_disk_lose_nothing(tmp_path, tiny_recipe, corp
     assert full.returncode == 1 and "Traceback" not in err and RunFolder(run).checkpoint_file.read_bytes() == saved
     alambique(*command, "--out", run)
     assert_same_run(tmp_path / "whole", run)
+
+
+def test_a_closed_terminal_pauses_and_a_closed_pipe_or_nohup_stops_nothing(tmp_path, tiny_recipe, corpus):
+    run = tmp_path / "run"
+    command = "train", tiny_recipe, "--data", corpus, "--steps", 200, *sets("train.valid_steps=20"), "--out", run
+    window, terminal = pty.openpty()
+
+    def in_a_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+        os.close(window)
+        os.login_tty(terminal)
+
+    process = start(*command, preexec_fn=in_a_terminal)
+    os.close(terminal)
+    wait_for_step(run, 10, process)
+    os.close(window)
+    process.communicate(timeout=60)
+    assert summary_of(run)["status"] == "paused" and 10 <= summary_of(run)["steps"] == len(log_of(run))
+
+    process = start(*command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    process.stderr.close()
+    wait_for_step(run, len(log_of(run)) + 5, process)
+    process.send_signal(signal.SIGHUP)
+    with process.stdout:
+        assert process.wait(timeout=120) == 0 and summary_of(run)["steps"] == 200
 
 
 def test_a_pause_inside_validation_validates_that_step_again(tmp_path, monkeypatch, tiny_recipe, corpus):
