@@ -59,12 +59,6 @@ def adapted(work: Path, model: str | Path, name: str, flags: str) -> Path:
     return out
 
 
-def release(model: str | Path, kind: str, out: Path) -> Path:
-    if not out.exists():
-        alambique("release", model, "--version", "0.1.0", "--format", kind, "--name", "model", "--out", out)
-    return out
-
-
 def count(model: str | Path, rows: list[Row]) -> tuple[int, int]:
     """The tokens of all prompts, and of all completions without their end."""
     vocabulary = resolve(str(model)).vocabulary
@@ -72,19 +66,19 @@ def count(model: str | Path, rows: list[Row]) -> tuple[int, int]:
     return read, written
 
 
-def tune(arguments: argparse.Namespace, model: str | Path, name: str, flags: str | None, passes: float) -> None:
-    """Adapt `model` unless `flags` is None, tune it unless `passes` is 0, and release it."""
-    work = arguments.work
-    model = model if flags is None else adapted(work, model, name, flags)
-    if passes and not (work / "releases" / name).exists():
+def tune(arguments: argparse.Namespace, name: str, flags: str | None) -> None:
+    """Adapt the model unless `flags` is None, tune it and release it."""
+    work, run, release = arguments.work, arguments.work / "runs" / name, arguments.work / "releases" / name
+    if not release.exists():
+        model = arguments.model if flags is None else adapted(work, arguments.model, name, flags)
+        passes = arguments.passes if flags is None else arguments.adapted_passes
         tokens = round(passes * sum(count(model, read_rows(work / "train.jsonl"))))
         given = "--base", model, "--data", work / "train.jsonl", "--valid", work / "watched.jsonl", "--tokens", tokens
         settings = {"lora.frozen": "int8", "data.valid_tokens": 10**6, "train.valid_steps": max(250, tokens // 4000)}
         settings |= dict(pair.split("=", 1) for pair in arguments.set)
-        alambique("train", "smollm2-135m-task", *given, "--out", work / "runs" / name, settings=settings)
-    if passes:
-        show_levelling(model := work / "runs" / name)
-    release(model, "gguf", work / "releases" / name)
+        alambique("train", "smollm2-135m-task", *given, "--out", run, settings=settings)
+        alambique("release", run, "--version", "0.1.0", "--format", "gguf", "--name", "model", "--out", release)
+    show_levelling(run)
 
 
 def show_levelling(run: Path) -> None:
@@ -165,7 +159,6 @@ def main() -> None:
     options.add_argument("--work", type=Path, required=True)
     options.add_argument("--model", default=MODEL)
     options.add_argument("--variant", action="append", metavar="NAME=FLAGS", help="flags for `alambique vocab`")
-    options.add_argument("--later", action="append", metavar="NAME=PASSES=FLAGS", help="adapt the tuned original")
     options.add_argument("--passes", type=float, default=2, help="over the rows, with the original vocabulary")
     options.add_argument("--adapted-passes", type=float, default=4, help="with an adapted one, whose rows are shorter")
     options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run's recipe")
@@ -181,14 +174,8 @@ def main() -> None:
     prepare(arguments, work)
     split(arguments.data, work)
     variants = {ORIGINAL: None} | dict(pair.split("=", 1) for pair in arguments.variant or ["adapted="])
-    passes = dict.fromkeys(variants, arguments.adapted_passes) | {ORIGINAL: arguments.passes}
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        list(pool.map(lambda name: tune(arguments, arguments.model, name, variants[name], passes[name]), variants))
-        if arguments.later:
-            tuned = release(work / "runs" / ORIGINAL, "transformers", work / "bases" / "tuned")
-            later = [(name, flags, float(more)) for name, more, flags in (x.split("=", 2) for x in arguments.later)]
-            list(pool.map(lambda variant: tune(arguments, tuned, *variant), later))
-            variants |= {name: flags for name, flags, _ in later}
+        list(pool.map(lambda name: tune(arguments, name, variants[name]), variants))
     rows = read_rows((arguments.data if arguments.split == "test" else work) / f"{arguments.split}.jsonl")[
         : arguments.limit
     ]
