@@ -181,8 +181,8 @@ def test_an_adapter_is_served_merged_and_never_alone(serving, chat, tmp_path, tu
     data, valid, run = tmp_path / "a.jsonl", tmp_path / "b.jsonl", tmp_path / "adapter"
     data.write_text("\n".join(json.dumps({"messages": row}) for row in rows[:-1]))
     valid.write_text(json.dumps({"messages": rows[-1]}))
-    settings = sets("data.context=64", "optimizer.adamw_lr=0.02", "lora.frozen=exact")
-    tuning = "--base", tuned, "--data", data, "--valid", valid, "--steps", 60, *settings
+    settings = sets("data.context=64", "optimizer.adamw_lr=0.02", "lora.frozen=exact", "train.keep=last")
+    tuning = "--base", tuned, "--data", data, "--valid", valid, "--steps", 150, *settings
     alambique("train", "smollm2-135m-lora", *tuning, "--out", run)
     with serving(run) as server:
         assert server.client().chat.completions.create(**asking("João")).choices[0].message.content == "o alambique"
