@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --dist loadfile
 # These take about a minute on 2 cores, and need neither llama.cpp nor a download.
 QUICK := tests/api tests/config tests/data tests/muon tests/runs tests/schedules tests/stored \
-	tests/trainer/test_loss.py tests/trainer/test_training.py tests/distill/test_distillation.py \
+	tests/trainer/test_loss.py tests/trainer/test_training.py tests/logits/test_distillation.py \
 	tests/decide/test_deciding.py tests/release/test_folder.py
 
 .PHONY: demo test quick lint paths check constraints

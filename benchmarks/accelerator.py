@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
         from accelerator_speed import Speed
 
         from alambique.errors import InputError
-        from alambique.models.devices import choose_device, choose_precision
+        from alambique.kernels.devices import choose_device, choose_precision
 
         try:
             device = choose_device(given.device)

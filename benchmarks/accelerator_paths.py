@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from alambique import api
 from alambique.api.arguments import Run
 from alambique.files import cache_folder
-from alambique.models.compiling import can_compile
-from alambique.models.devices import choose_device, choose_precision
+from alambique.kernels.compiling import can_compile
+from alambique.kernels.devices import choose_device, choose_precision
 from alambique.runs.folder import RunFolder
 
 # These are the largest relative errors allowed in a loss and in a gradient.

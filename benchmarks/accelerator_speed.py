@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 from alambique import api
 from alambique.api.arguments import Run
 from alambique.api.training import make_request
-from alambique.models.compiling import can_compile
-from alambique.models.devices import DTYPES, choose_device, choose_precision
+from alambique.kernels.compiling import can_compile
+from alambique.kernels.devices import DTYPES, choose_device, choose_precision
 from alambique.models.load import fresh_config
 from alambique.pipeline.train import dry_run
 from alambique.trainer.distributed import own_accelerate_state

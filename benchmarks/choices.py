@@ -16,8 +16,8 @@ PROMPT = "{question}\nAnswer:"
 
 
 def ours(given: argparse.Namespace) -> dict[str, Any]:
+    from alambique.backends.loaded import LoadedModel
     from alambique.config.schema import ExamSpec
-    from alambique.evals.exam import LoadedModel
     from alambique.evals.tasks.choices import choices_exam
     from alambique.models.resolve import resolve
 
@@ -34,7 +34,7 @@ def peer(given: argparse.Namespace) -> dict[str, Any]:
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
 
-    from alambique.models.devices import choose_device
+    from alambique.kernels.devices import choose_device
     from alambique.models.resolve import resolve
 
     task = {

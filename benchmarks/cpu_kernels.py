@@ -4,10 +4,10 @@ import json
 
 import torch
 
-from alambique.models.devices import choose_precision
-from alambique.models.fast import int16, kernels_in_use
-from alambique.models.frozen.int8 import has_onednn_int8
-from alambique.models.frozen.int8_kernel import beats_onednn
+from alambique.kernels.devices import choose_precision
+from alambique.kernels.fast import int16, kernels_in_use
+from alambique.kernels.frozen.int8 import has_onednn_int8
+from alambique.kernels.frozen.int8_kernel import beats_onednn
 from alambique.muon.hardware import vector_width
 
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from harness import alambique
 from task_models import SMOLLM2, Row, distilled, marks, parser, read_rows, shuffled
 
-from alambique.models.llama_server import llama_server
+from alambique.backends.llama_server import llama_server
 from alambique.models.resolve import resolve
 
 TIMED_ROWS = 60

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import harness
 
-from alambique.data.corpus import Corpus
-from alambique.data.files import find_files
-from alambique.data.readers import Reading, read_file
+from alambique.data.files.finding import find_files
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.readers import Reading, read_file
 
 FILES = 4
 

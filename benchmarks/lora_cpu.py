@@ -42,7 +42,7 @@ def build_checkpoint(work: Path, layers: int) -> None:
     from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from alambique.data.train_tokenizer import save_tokenizer, train_tokenizer
+    from alambique.data.tokens.train_tokenizer import save_tokenizer, train_tokenizer
 
     base = work / "base"
     base.mkdir(parents=True, exist_ok=True)

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from alambique.data.files import find_files
-from alambique.data.readers import Reading, read_file
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.files.finding import find_files
+from alambique.data.rows.readers import Reading, read_file
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.models.load import fresh_config, save_model
 from alambique.pipeline.opening import Request
 from alambique.schedules import Schedule

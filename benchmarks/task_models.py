@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from harness import alambique
 
-from alambique.evals.bootstrap import paired_difference
-from alambique.evals.grading import score_in_words, summarise
+from alambique.task.bootstrap import paired_difference
+from alambique.task.metrics import score_in_words, summarise
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 

@@ -23,8 +23,8 @@ import numpy as np
 from harness import alambique, parser, prepare, read_log
 from vocab_server import completing
 
-from alambique.evals.bootstrap import paired_difference
 from alambique.models.resolve import resolve
+from alambique.task.bootstrap import paired_difference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 ORIGINAL = "original"

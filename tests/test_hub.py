@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from alambique.data.files import find_files, pin_data
+from alambique.data.files.finding import find_files, pin_data
 from alambique.errors import InputError
 from alambique.hub import fetch_model, missing_bytes, pin_model
 from tests.stand_in_hub import READ_TOKEN, stand_in_hub  # noqa: F401

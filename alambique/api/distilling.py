@@ -29,8 +29,8 @@ def label(
 
     The teacher is a model, a .gguf file or the URL of an OpenAI-compatible API. The same call resumes the work.
     """
-    from alambique.pipeline.label import TeacherOptions
-    from alambique.pipeline.label import label as run_label
+    from alambique.teacher.labelling import TeacherOptions
+    from alambique.teacher.labelling import label as run_label
 
     options = TeacherOptions(os.fspath(teacher), system, api_model, device)
     most = _count(limit, "limit")
@@ -53,7 +53,7 @@ def shrink(
 ) -> dict[str, Any]:
     """Cut a model to `size` parameters, or to the sizes given, and return what `shrink --json` prints."""
     from alambique.models.resolve import resolve
-    from alambique.pipeline.shrink import shrink as run_shrink
+    from alambique.shrink.run import shrink as run_shrink
 
     given = {"layers": layers, "hidden": hidden, "ffn": ffn, "kv_heads": kv_heads}
     sizes = {key: count for key, value in given.items() if (count := _count(value, key))}
@@ -86,7 +86,7 @@ def distill(
 
     The student's run is `out/student` and its release `out/release`. The same call resumes the work at any stage.
     """
-    from alambique.api.stages import DistillOptions, run_stages
+    from alambique.distill.run import DistillOptions, run_stages
 
     started = clock_start()
     if not 0 < minutes < math.inf:

@@ -13,8 +13,8 @@ from alambique.api.messages import showing_messages
 from alambique.errors import InputError
 
 if TYPE_CHECKING:
+    from alambique.backends.answerers import Answerer
     from alambique.decide.portable import Decider, Decision
-    from alambique.evals.answerers import Answerer
     from alambique.models.generation import TextGenerator
     from alambique.models.resolve import ModelRef
 
@@ -62,8 +62,8 @@ class Model:
         The confidence is the model's probability of the whole answer. It is 0 if the prompt is too long or the answer
         was cut off, so that a threshold passes such rows on.
         """
-        from alambique.evals.answerers import Question
-        from alambique.evals.tasks.prompts import Prompt
+        from alambique.backends.answerers import Question
+        from alambique.task.prompts import Prompt
 
         texts = _texts(prompts)
         if max_tokens < 1:
@@ -90,7 +90,7 @@ class Model:
 
     @cached_property
     def _answerer(self) -> "Answerer":
-        from alambique.evals.answerers import local_answerer
+        from alambique.backends.answerers import local_answerer
 
         return local_answerer(self._model, self._device)
 
@@ -113,7 +113,7 @@ def _listed(inputs: Iterable[Any]) -> list[Any]:
 
 
 def _texts(prompts: Iterable[str]) -> list[str]:
-    from alambique.data.files import is_unicode
+    from alambique.data.files.finding import is_unicode
 
     texts = _listed(prompts)
     for number, text in enumerate(texts, 1):

@@ -10,11 +10,11 @@ from typing import Any
 from alambique.cli.demo_task import orders
 from alambique.cli.demo_text import python_manual
 from alambique.config.locations import HUB_DATA
-from alambique.data.corpus import Corpus
-from alambique.data.documents import Document, without_recipe
-from alambique.data.files import find_files
-from alambique.data.readers import Reading
-from alambique.data.split import split_off
+from alambique.data.files.finding import find_files
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import Document, without_recipe
+from alambique.data.rows.readers import Reading
+from alambique.data.rows.split import split_off
 from alambique.errors import InputError
 from alambique.files import check_new_folder, locked, read_json, write_json, write_text
 from alambique.formatting import json_lines

@@ -72,7 +72,7 @@ def distill(
 ) -> None:
     """Make a small model that does your task: label, train, score beside the teacher, and release."""
     from alambique.config.overrides import parse_setting
-    from alambique.pipeline.distill.verdict import outcome_lines
+    from alambique.distill.verdict import outcome_lines
 
     def work() -> Result:
         return api.distill(

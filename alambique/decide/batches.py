@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from alambique.data.batches import Cursor, Mixture
-from alambique.data.corpus import stable_order
+from alambique.data.rows.corpus import stable_order
+from alambique.data.tokens.batches import Cursor, Mixture
 from alambique.decide.dataset import own_tokens
 from alambique.decide.fields import Row
 from alambique.decide.portable import Layout

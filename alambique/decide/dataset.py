@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from alambique.data.corpus import Corpus
-from alambique.data.labels import respellings
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.labels import respellings
 from alambique.decide.fields import Row
 from alambique.decide.model import lay_out
 from alambique.decide.portable import Head, Layout, TooLong

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.portable import Head, Pass
-from alambique.models.devices import to_device
+from alambique.kernels.devices import to_device
 from alambique.models.pretrained import load_pretrained, loading
 from alambique.models.resolve import ModelRef
 

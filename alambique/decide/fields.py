@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from alambique.data.cells import is_blank, listed, structure
-from alambique.data.columns import decision_columns
-from alambique.data.files import is_unicode
-from alambique.data.labels import label_parts, same_label, several_labels
+from alambique.data.files.finding import is_unicode
+from alambique.data.rows.cells import is_blank, listed, structure
+from alambique.data.rows.columns import decision_columns
+from alambique.data.rows.labels import label_parts, same_label, several_labels
 from alambique.decide.portable import state_text
 from alambique.formatting import first_few
 

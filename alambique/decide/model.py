@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
-from alambique.data.tokenizer import FILES, Vocabulary
+from alambique.data.tokens.tokenizer import FILES, Vocabulary
 from alambique.decide import portable
 from alambique.decide.fields import Row
 from alambique.decide.portable import ONNX_FILE, Decider, Head, Layout, Pass, TooLong
@@ -105,7 +105,7 @@ def load_decider(model: ModelRef, device: str = "auto") -> Decider:
             ) from error
 
     from alambique.decide.encoder import encode, load_encoder
-    from alambique.models.devices import choose_device
+    from alambique.kernels.devices import choose_device
     from alambique.models.pretrained import isolated
 
     with isolated():

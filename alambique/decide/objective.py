@@ -13,8 +13,8 @@ from alambique.decide.encoder import span_vectors
 from alambique.decide.fields import Row, Shares
 from alambique.decide.model import lay_out
 from alambique.decide.portable import Decider, Layout
-from alambique.distill.objective import kl_weight_at
-from alambique.models.devices import to_device
+from alambique.kernels.devices import to_device
+from alambique.logits.objective import kl_weight_at
 from alambique.trainer.loss import head_loss
 from alambique.trainer.objective import Objective
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from alambique.data.files import is_unicode
-from alambique.data.header import Named
+from alambique.data.files.finding import is_unicode
+from alambique.data.files.header import Named
 from alambique.decide.fields import Row, check_options
 from alambique.decide.model import lay_out, load_decider, score_rows, stored_layout
 from alambique.decide.portable import Decider, Decision, TooLong, state_text

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from alambique.data import format_1
-from alambique.data.columns import decision_columns, is_decision_header
-from alambique.data.corpus import Corpus
-from alambique.data.files import DataFile, find_files, row_error
-from alambique.data.header import Header, Named, Usage, flag, found, likely_texts
-from alambique.data.labels import first_combined, join_spellings, respellings
-from alambique.data.readers import Reading, passes, read_rows
+from alambique.data.files.finding import DataFile, find_files, row_error
+from alambique.data.files.header import Header, Named, Usage, flag, found, likely_texts
+from alambique.data.rows import format_1
+from alambique.data.rows.columns import decision_columns, is_decision_header
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.labels import first_combined, join_spellings, respellings
+from alambique.data.rows.readers import Reading, passes, read_rows
 from alambique.decide.fields import MAX_OPTIONS, Row, Shares, to_row
 from alambique.errors import InputError
 from alambique.files import write_text

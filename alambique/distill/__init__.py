@@ -1,3 +1,1 @@
-"""Learning from a teacher's distribution."""
-
-__all__: list[str] = []
+"""The `distill` command: from rows to a scored release."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from alambique.config.locations import public_name
 from alambique.config.schema import OWN_BASE, ExamSpec, Gate, Recipe
-from alambique.data.split import Split
+from alambique.data.rows.split import Split
 from alambique.digests import DamagedError
 from alambique.errors import AlambiqueError, InputError
 from alambique.evals.exam import Exam

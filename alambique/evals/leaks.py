@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from alambique.data.batches import shards_read
-from alambique.data.corpus import corpora
-from alambique.data.format_1 import is_format_1
-from alambique.data.split import Split
+from alambique.data.rows.corpus import corpora
+from alambique.data.rows.format_1 import is_format_1
+from alambique.data.rows.split import Split
+from alambique.data.tokens.batches import shards_read
 from alambique.decide.dataset import trained_states
 from alambique.errors import InputError
 from alambique.evals.overlap import overlaps

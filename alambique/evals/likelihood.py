@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from alambique.data.batches import by_length
-from alambique.data.shards import IGNORE
-from alambique.data.windows import ScoringSet
+from alambique.backends.loaded import LoadedModel
+from alambique.data.tokens.batches import by_length
+from alambique.data.tokens.shards import IGNORE
+from alambique.data.tokens.windows import ScoringSet
 from alambique.errors import AlambiqueError
-from alambique.evals.exam import LoadedModel, Tree
-from alambique.evals.scoring import document_nats
+from alambique.evals.exam import Tree
 from alambique.models.forward import PLAIN_HEADS, output_layer
 from alambique.models.progress import Progress
 from alambique.trainer.loss import token_losses
+from alambique.trainer.scoring import document_nats
 
 PADDING = -1  # This is the branch number of padding. The question is branch 0, and options count from 1.
 

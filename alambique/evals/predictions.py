@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from alambique.errors import InputError
-from alambique.evals.matching import first_json
 from alambique.files import nearest_existing, write_text
 from alambique.formatting import json_lines
+from alambique.task.matching import first_json
 
 OWN_COLUMNS = ("input", "expected", "got", "correct")
 SHOWN = 10  # This many confusions and wrong rows go into a result.
@@ -29,14 +29,6 @@ class Prediction:
     correct: bool
     confidence: float | None
     fields: Mapping[str, Any]  # These are the source row's.
-
-
-def chrf_of(got: Sequence[str], expected: Sequence[str]) -> list[float]:
-    """Return each answer's chrF, from 0 to 100."""
-    from sacrebleu.metrics import CHRF
-
-    metric = CHRF()
-    return [metric.sentence_score(ours, [theirs]).score for ours, theirs in zip(got, expected, strict=True)]
 
 
 def describe_errors(predictions: Sequence[Prediction], match: str | None) -> dict[str, Any]:

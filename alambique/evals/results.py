@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from alambique.backends.answerers import Answerer
+from alambique.backends.loaded import LoadedModel
 from alambique.config.locations import HUB_DATA
 from alambique.config.schema import ExamSpec
-from alambique.data.header import Named
+from alambique.data.files.header import Named
 from alambique.errors import InputError
-from alambique.evals.answerers import Answerer
-from alambique.evals.bootstrap import Sample, compare, mean_ratio, wilson_interval
-from alambique.evals.exam import Exam, LoadedModel, Scores
+from alambique.evals.exam import Exam, Scores
 from alambique.evals.tasks.answers import answers_exam
 from alambique.evals.tasks.choices import choices_exam
 from alambique.evals.tasks.language import language_exam
@@ -23,6 +23,7 @@ from alambique.evals.tasks.last_word import last_word_exam
 from alambique.evals.tasks.text import read_documents, text_exam
 from alambique.files import fingerprint
 from alambique.models.resolve import ModelRef
+from alambique.task.bootstrap import Sample, compare, mean_ratio, wilson_interval
 
 TOO_LONG = "too long"
 SERVED_TASKS = ("answers", "last-word", "language")

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from alambique.backends.answerers import Answerer, ServedModel, is_served
+from alambique.backends.remote import is_url
 from alambique.config.loading import build_suite, read_table
 from alambique.config.schema import ExamSpec
 from alambique.errors import InputError
-from alambique.evals.answerers import Answerer, ServedModel, is_served
 from alambique.evals.leaks import find_leaks
 from alambique.evals.predictions import check_predictions_file, describe_errors, write_predictions
 from alambique.evals.results import (
@@ -21,7 +22,6 @@ from alambique.evals.results import (
     suite_result,
     unscored,
 )
-from alambique.models.remote import is_url
 from alambique.models.resolve import ModelRef, resolve
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from transformers import PreTrainedModel
 
-from alambique.data.windows import ScoringSet
-from alambique.evals.scoring import document_nats
+from alambique.data.tokens.windows import ScoringSet
 from alambique.runs.signals import Pause, Signals
 from alambique.runs.state import Figures
 from alambique.trainer.distributed import ProcessGroup
+from alambique.trainer.scoring import document_nats
 
 
 def validate(

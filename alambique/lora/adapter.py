@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from alambique.config.schema import Lora
 from alambique.errors import InputError
 from alambique.files import write_json
-from alambique.models.frozen.adapted import fuse_adapters
-from alambique.models.frozen.rows import overlay_rows
+from alambique.kernels.frozen.adapted import fuse_adapters
+from alambique.kernels.frozen.rows import overlay_rows
 from alambique.models.resolve import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelRef
 
 

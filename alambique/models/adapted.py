@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from alambique.errors import InputError
+from alambique.kernels.frozen.rows import overlay_rows
 from alambique.models.adapter_files import copy_adapter, embedding_rows, has_stray_names, read_adapter_config
-from alambique.models.frozen.rows import overlay_rows
 from alambique.models.pretrained import isolated, load_pretrained
 
 PROBE_TOKENS = 16

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from alambique.data.batches import Row
-from alambique.data.shards import IGNORE
-from alambique.models.devices import Precision
+from alambique.data.tokens.batches import Row
+from alambique.data.tokens.shards import IGNORE
+from alambique.kernels.devices import Precision
 
 COUNTED_TOKENS = 1 << 23
 MAX_TOKENS = 4096  # Only the commonest tokens are fitted, since the work grows with the square of their number.

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from alambique.data.batches import Batch
-from alambique.data.shards import IGNORE
-from alambique.models import blocks
-from alambique.models.compiling import is_compiling
-from alambique.models.devices import to_device
+from alambique.data.tokens.batches import Batch
+from alambique.data.tokens.shards import IGNORE
+from alambique.kernels import blocks
+from alambique.kernels.compiling import is_compiling
+from alambique.kernels.devices import to_device
 
 # The logits of these architectures are the output layer's and nothing more. Others scale or cap them, or might.
 PLAIN_HEADS = ("llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox", "phi3", "smollm3", "olmo2")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from alambique.data.chat import AnswerEncoder
+from alambique.data.tokens.chat import AnswerEncoder
 from alambique.errors import InputError
-from alambique.models.devices import choose_device
+from alambique.kernels.devices import choose_device
 from alambique.models.load import frozen_model, stated_ends
 from alambique.models.pretrained import isolated
 from alambique.models.resolve import ModelRef

@@ -8,14 +8,14 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, Qwen3Config
 
 from alambique.config.schema import Frozen, Model
-from alambique.data.chat import AnswerEncoder
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.formatting import first_few
+from alambique.kernels.devices import Precision
+from alambique.kernels.fast import speed_up
 from alambique.models.adapter_files import embedding_rows, is_plain_lora
 from alambique.models.compatibility import make_portable
-from alambique.models.devices import Precision
-from alambique.models.fast import speed_up
 from alambique.models.frozen import load_frozen
 from alambique.models.pretrained import isolated, load_pretrained, loading
 from alambique.models.resolve import ModelRef

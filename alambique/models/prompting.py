@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from tokenizers import Tokenizer, processors
 
-from alambique.data.chat import PAIR_MARK, AnswerEncoder
-from alambique.data.documents import Document
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.chat import PAIR_MARK, AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.files import fingerprint, read_json
 from alambique.models.resolve import ModelRef

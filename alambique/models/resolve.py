@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from alambique.config.locations import HUB_NAME, names_hub_model, public_name
-from alambique.data.tokenizer import FILES as TOKENIZER_FILES
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import FILES as TOKENIZER_FILES
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.digests import DamagedError
 from alambique.errors import InputError
 from alambique.files import cache_folder, check_format, content_hash, fingerprint, read_json, write_text

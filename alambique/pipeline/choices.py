@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from alambique.data.tokenizer import Vocabulary
-from alambique.distill.cache import CachedTeacher
-from alambique.distill.objective import Distillation, LiveTeacher
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
+from alambique.kernels.devices import Precision
+from alambique.logits.cache import CachedTeacher
+from alambique.logits.objective import Distillation, LiveTeacher
 from alambique.models import load
-from alambique.models.devices import Precision
 from alambique.models.load import add_chat_rows, rows_for, stop_at_turn_end
 from alambique.models.resolve import ModelRef
 from alambique.pipeline.inputs import Inputs

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.split import Split
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.calibration import PRESENCE
 from alambique.decide.dataset import VALID_FILE, Dataset, own_tokens, prepare
 from alambique.decide.model import lay_out, marked_vocabulary, special_ids, stored_layout, usable_context

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.batches import DecisionSource
 from alambique.decide.dataset import own_tokens
 from alambique.decide.encoder import add_marker, freeze_pooler, load_encoder, save_decider

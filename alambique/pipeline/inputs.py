@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from alambique.config.loading import to_table
 from alambique.config.locations import HUB_DATA, names_hub_model, rewrite
 from alambique.config.schema import Recipe
-from alambique.data.corpus import Corpus, corpora
-from alambique.data.files import pin_data
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.files.finding import pin_data
+from alambique.data.rows.corpus import Corpus, corpora
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.evals.gates import Criteria, read_criteria
 from alambique.files import fingerprint

@@ -10,12 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from alambique.data.chat import CHAT_TOKENS, has_chat_template, with_chat_template
-from alambique.data.documents import Document
-from alambique.data.readers import read_file
-from alambique.data.split import Split, check_heads, split_off
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.rows.documents import Document
+from alambique.data.rows.readers import read_file
+from alambique.data.rows.split import Split, check_heads, split_off
+from alambique.data.tokens.chat import CHAT_TOKENS, has_chat_template, with_chat_template
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
 from alambique.errors import InputError
 from alambique.models.resolve import ModelRef, resolve
 from alambique.pipeline.inputs import Inputs, Stages

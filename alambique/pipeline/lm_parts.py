@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from alambique.data.batches import Mixture, Row, Stream
-from alambique.data.corpus import Corpus
-from alambique.data.shards import Shards
-from alambique.data.windows import scoring_set
-from alambique.distill.swapped_rows import SwappingStream
+from alambique.data.rows.corpus import Corpus
+from alambique.data.tokens.batches import Mixture, Row, Stream
+from alambique.data.tokens.shards import Shards
+from alambique.data.tokens.windows import scoring_set
 from alambique.evals.validation import rehearse, validate
 from alambique.models.bigrams import COUNTED_TOKENS, start_from_bigrams
 from alambique.models.copying import start_from_copying
@@ -17,6 +16,7 @@ from alambique.pipeline.quantizing import build_rounding
 from alambique.pipeline.warnings import describe_data
 from alambique.runs.signals import Signals
 from alambique.runs.state import Figures
+from alambique.task.swapped_rows import SwappingStream
 from alambique.trainer.distributed import ProcessGroup
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 import torch
 from transformers import PreTrainedConfig
 
-from alambique.models.blocks import covers_config, has_flash_attention
-from alambique.models.devices import DTYPES, Precision
+from alambique.kernels.blocks import covers_config, has_flash_attention
+from alambique.kernels.devices import DTYPES, Precision
 from alambique.models.forward import PLAIN_HEADS
 
 CPU_WORKING_BYTES = 350e6

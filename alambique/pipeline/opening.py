@@ -13,10 +13,10 @@ from alambique.config.loading import build_recipe, read_table, to_table
 from alambique.config.locations import public_name
 from alambique.config.overrides import Overrides
 from alambique.config.schema import Recipe
-from alambique.data.corpus import READING
-from alambique.data.format_1 import is_format_1
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.corpus import READING
+from alambique.data.rows.format_1 import is_format_1
+from alambique.data.rows.split import Split
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.digests import write_listing, write_record
 from alambique.errors import InputError
 from alambique.files import atomic_folder

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.encoder import freeze_pooler
-from alambique.distill.cache import SAMPLES
-from alambique.distill.store import bytes_per_token
 from alambique.errors import InputError
 from alambique.files import cache_folder, nearest_existing
 from alambique.formatting import human_size
-from alambique.models.compiling import can_compile
-from alambique.models.devices import Precision, choose_device, choose_precision, free_memory, process_memory
-from alambique.models.frozen.layers import keeps_one_copy
+from alambique.kernels.compiling import can_compile
+from alambique.kernels.devices import Precision, choose_device, choose_precision, free_memory, process_memory
+from alambique.kernels.frozen.layers import keeps_one_copy
+from alambique.logits.cache import SAMPLES
+from alambique.logits.store import bytes_per_token
 from alambique.pipeline.inputs import Inputs
 from alambique.pipeline.memory import activation_bytes, working_bytes
 from alambique.pipeline.task import Task

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import groupby, islice
 from typing import Any
 
-from alambique.data.chat import TAGS, AnswerEncoder, Example
-from alambique.data.corpus import Corpus
-from alambique.data.documents import Document
-from alambique.data.header import Named
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.files.header import Named
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.chat import TAGS, AnswerEncoder, Encoded
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.formatting import first_few
 
@@ -87,7 +87,7 @@ def _has_answers(corpus: Corpus) -> bool:
     return any(document.has_answer for document in corpus.sample(Counter()))
 
 
-def _encoded(encoder: AnswerEncoder, document: Document) -> Example:
+def _encoded(encoder: AnswerEncoder, document: Document) -> Encoded:
     if document.turns:
         return encoder.encode(document)
     vocabulary = encoder.vocabulary

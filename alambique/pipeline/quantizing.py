@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from alambique.config.schema import Recipe
-from alambique.data.batches import Mixture, Row
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.batches import Mixture, Row
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.digests import BLANK, check_file, sealed_file
 from alambique.errors import InputError
-from alambique.models.fast.int16 import int16_products
+from alambique.kernels.fast.int16 import int16_products
 from alambique.pipeline.inputs import Inputs
 from alambique.quantize.blocks import Blocks
 from alambique.quantize.layerwise import round_layers

@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 from alambique.errors import AlambiqueError, InputError, RowError
 from alambique.files import atomic_folder, content_hash
 from alambique.formatting import human_size
-from alambique.models.devices import choose_device, is_out_of_memory
-from alambique.models.fast.int16 import int16_products
+from alambique.kernels.devices import choose_device, is_out_of_memory
+from alambique.kernels.fast.int16 import int16_products
 from alambique.pipeline.opening import Opened
 from alambique.pipeline.plan import EXECUTION_KEYS, Plan, out_of_memory_advice
 from alambique.pipeline.warnings import warn_of_repeats

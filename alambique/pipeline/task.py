@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alambique.config.schema import Recipe
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.split import Split
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.pipeline.decision import DecisionTask
 from alambique.pipeline.inputs import Inputs, Stages, gather
 from alambique.pipeline.lm import LanguageTask
@@ -16,7 +16,7 @@ from alambique.runs.state import Figures
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from alambique.distill.cache import CachedTeacher
+    from alambique.logits.cache import CachedTeacher
     from alambique.models.resolve import ModelRef
     from alambique.pipeline.opening import Opened
     from alambique.pipeline.plan import Plan

@@ -7,14 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from alambique.data.corpus import Corpus
-from alambique.data.documents import Document, without_recipe
-from alambique.data.files import find_files
-from alambique.data.header import Named
-from alambique.data.readers import Reading
-from alambique.data.split import check_heads
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import save_tokenizer, shrunk, tokenizer_files, train_tokenizer
+from alambique.data.files.finding import find_files
+from alambique.data.files.header import Named
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import Document, without_recipe
+from alambique.data.rows.readers import Reading
+from alambique.data.rows.split import check_heads
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import save_tokenizer, shrunk, tokenizer_files, train_tokenizer
 from alambique.errors import InputError
 from alambique.evals.tasks.text import count_words, read_documents
 from alambique.files import atomic_folder, check_new_folder

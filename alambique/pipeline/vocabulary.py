@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping
 
 from tokenizers import Tokenizer
 
-from alambique.data.corpus import BLOCK_CHARS, Corpus
-from alambique.data.documents import Document
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.rows.corpus import BLOCK_CHARS, Corpus
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
 from alambique.digests import cached_record
-from alambique.distill.swapped_rows import is_single_turn, last_pair
-from alambique.distill.task_tokenizer import train_task_tokenizer
 from alambique.errors import InputError
 from alambique.files import cache_folder, fingerprint, locked
 from alambique.pipeline.inputs import Inputs
+from alambique.task.swapped_rows import is_single_turn, last_pair
+from alambique.task.tokenizer import train_task_tokenizer
 
 log = logging.getLogger(__name__)
 

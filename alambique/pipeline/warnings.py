@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from alambique.data.batches import Mixture
-from alambique.data.split import describe_dropped
-from alambique.data.windows import ScoringSet
+from alambique.data.rows.split import describe_dropped
+from alambique.data.tokens.batches import Mixture
+from alambique.data.tokens.windows import ScoringSet
 from alambique.errors import InputError
 from alambique.formatting import counted
 from alambique.runs.folder import Summary

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from alambique.data.batches import Batch, Row, by_length
-from alambique.models.fast import int16
-from alambique.models.fast.kernels import can_take
-from alambique.models.fast.products import is_plain_linear, linear, weight_gradient
+from alambique.data.tokens.batches import Batch, Row, by_length
+from alambique.kernels.fast import int16
+from alambique.kernels.fast.kernels import can_take
+from alambique.kernels.fast.products import is_plain_linear, linear, weight_gradient
 from alambique.quantize.blocks import Blocks
 from alambique.quantize.gptq import round_matrix
 

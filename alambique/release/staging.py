@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.files import read_json, scratch_folder, write_json
 from alambique.models.adapter_files import is_plain_lora

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.documents import Document
-from alambique.data.split import Split
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.models.resolve import ModelRef, resolve
 from alambique.report.reading import Run, Sample
 

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.documents import Turn
+from alambique.data.rows.documents import Turn
+from alambique.data.tokens.chat import AnswerEncoder
 from alambique.errors import InputError
 from alambique.formatting import counted
 from alambique.models.generation import Sampling, TextGenerator

@@ -4,9 +4,9 @@ import json
 import logging
 from collections.abc import Sequence
 
-from alambique.data.documents import Turn
+from alambique.backends.remote import Api, ApiFailure, Role
+from alambique.data.rows.documents import Turn
 from alambique.errors import InputError
-from alambique.models.remote import Api, ApiFailure, Role
 
 KEY = "ALAMBIQUE_JUDGE_KEY"
 JUDGE = Role("judge", "--judge", "--judge-model", KEY)

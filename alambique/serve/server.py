@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from alambique.backends import llama_server
 from alambique.errors import AlambiqueError, InputError
-from alambique.models import llama_server
 from alambique.models.resolve import ModelRef
 from alambique.runs.signals import on_stop_signals
 from alambique.serve.weights import find_weights, prepare

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alambique import __version__
+from alambique.backends.llama_server import check_gguf, has_chat_template, is_gguf_adapter
 from alambique.digests import is_intact, sealed_file
 from alambique.errors import InputError
 from alambique.files import cache_folder, content_hash, fingerprint, locked, remove_partials
 from alambique.formatting import first_few
-from alambique.models.llama_server import check_gguf, has_chat_template, is_gguf_adapter
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
 

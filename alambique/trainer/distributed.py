@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import nn
 
 from alambique.errors import AlambiqueError, InputError
-from alambique.models.devices import DTYPES, Precision
+from alambique.kernels.devices import DTYPES, Precision
 from alambique.runs.launch import processes
 
 

@@ -12,7 +12,7 @@ import torch
 from alambique.config.schema import Train
 from alambique.errors import AlambiqueError, InputError
 from alambique.formatting import duration
-from alambique.models.devices import is_out_of_memory
+from alambique.kernels.devices import is_out_of_memory
 from alambique.runs.folder import RunFolder
 from alambique.runs.log import append_log, rewind_log, sync_log
 from alambique.runs.signals import Pause, Signals

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alambique.models.compiling import compiled
-from alambique.models.fast.kernels import can_take
-from alambique.models.fast.loss import softmax_loss
-from alambique.models.fast.products import is_plain_linear, linear, product_dtype
+from alambique.kernels.compiling import compiled
+from alambique.kernels.fast.kernels import can_take
+from alambique.kernels.fast.loss import softmax_loss
+from alambique.kernels.fast.products import is_plain_linear, linear, product_dtype
 
 CPU_CHUNK_LOGITS = 1 << 21
 ACCELERATOR_CHUNK_LOGITS = 1 << 26

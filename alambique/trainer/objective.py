@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from alambique.data.batches import Batch
+from alambique.data.tokens.batches import Batch
 from alambique.models.forward import output_layer, target_states
 from alambique.trainer.loss import head_loss
 

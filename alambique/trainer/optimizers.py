@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from alambique.config.schema import Optimizer
-from alambique.models.devices import Precision
+from alambique.kernels.devices import Precision
 from alambique.muon import Muon
 from alambique.trainer.scaling import LossScale
 

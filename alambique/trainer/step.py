@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from alambique.models.compiling import compiling, is_compiler_failure
-from alambique.models.devices import is_out_of_memory, seed_random
+from alambique.kernels.compiling import compiling, is_compiler_failure
+from alambique.kernels.devices import is_out_of_memory, seed_random
 from alambique.runs.signals import Signals
 from alambique.trainer.distributed import ProcessGroup
 from alambique.trainer.objective import Objective, Rows

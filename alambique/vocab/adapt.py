@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from alambique.data.corpus import Corpus
-from alambique.data.documents import without_recipe
-from alambique.data.files import find_files
-from alambique.data.header import Named
-from alambique.data.readers import Reading
+from alambique.data.files.finding import find_files
+from alambique.data.files.header import Named
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import without_recipe
+from alambique.data.rows.readers import Reading
 from alambique.errors import InputError
 from alambique.files import atomic_folder, check_new_folder
 from alambique.formatting import counted

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from alambique.data.documents import Document
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import Document
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.vocab.table import Table
 
 # Without a target size, the tokens of this many first (and so commonest) merges stay, for words that the data lacks.

@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.corpus import Corpus
-from alambique.data.documents import Document
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import Document
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.vocab.table import Table
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from alambique.data.documents import Document
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import Document
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.vocab.sample import Sample, examples
 from alambique.vocab.table import Table
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -19,7 +19,7 @@ def measure_decode_cost(model: ModelRef, prompt_tokens: int, device_name: str = 
 
     The prompt has the data's usual length, since a short prompt gains less from being processed in one pass.
     """
-    from alambique.models.devices import choose_device, choose_precision
+    from alambique.kernels.devices import choose_device, choose_precision
     from alambique.models.load import frozen_model
 
     device = choose_device(device_name)

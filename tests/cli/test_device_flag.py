@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from alambique.models import devices
+from alambique.kernels import devices
 from tests.commands import alambique, sets, summary_of
 from tests.corpora import TINY_RECIPE, documents, write_rows
 from tests.encoders import requests, write_labelled

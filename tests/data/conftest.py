@@ -4,11 +4,11 @@ from itertools import groupby
 
 import pytest
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.files import find_files
-from alambique.data.readers import Reading, read_file
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.files.finding import find_files
+from alambique.data.rows.readers import Reading, read_file
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
 
 # Like Qwen3's, it splits an answer at </think>, and keeps reasoning only after the last question.
 THINKING = """

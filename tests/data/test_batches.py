@@ -4,15 +4,15 @@ from contextlib import closing
 
 import pytest
 
-from alambique.data import corpus as corpus_module
-from alambique.data.batches import Mixture, Stream
-from alambique.data.corpus import Corpus
-from alambique.data.files import find_files
-from alambique.data.readers import Reading
-from alambique.data.shards import Shards
-from alambique.data.split import Split, split_off
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.files.finding import find_files
+from alambique.data.rows import corpus as corpus_module
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.readers import Reading
+from alambique.data.rows.split import Split, split_off
+from alambique.data.tokens.batches import Mixture, Stream
+from alambique.data.tokens.shards import Shards
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
 from alambique.errors import InputError
 from tests.corpora import documents, write_rows
 

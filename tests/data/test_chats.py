@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from alambique.data import tokenizer
-from alambique.data.chat import TURNS, TURNS_WITH_TOOLS, AnswerEncoder
-from alambique.data.documents import to_document, to_question
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import to_document, to_question
+from alambique.data.tokens import tokenizer
+from alambique.data.tokens.chat import TURNS, TURNS_WITH_TOOLS, AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
-from alambique.evals.tasks.prompts import Prompt, encode_prompt
+from alambique.task.prompts import Prompt, encode_prompt
 from tests.data.conftest import HEADED, THINKING, marked, with_template
 
 

@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from alambique.data.train_tokenizer import shrunk, train_tokenizer
+from alambique.data.tokens.train_tokenizer import shrunk, train_tokenizer
 from tests.commands import alambique, refused
 from tests.corpora import documents, write_rows
 

@@ -7,14 +7,14 @@ from contextlib import closing
 import pytest
 from huggingface_hub import constants
 
-from alambique.data import corpus as corpus_module
-from alambique.data import files
-from alambique.data.batches import Mixture, Stream
-from alambique.data.corpus import Corpus
-from alambique.data.files import find_files, pin_data
-from alambique.data.readers import Reading
-from alambique.data.shards import Shards
-from alambique.data.split import split_off
+from alambique.data.files import finding as files
+from alambique.data.files.finding import find_files, pin_data
+from alambique.data.rows import corpus as corpus_module
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.readers import Reading
+from alambique.data.rows.split import split_off
+from alambique.data.tokens.batches import Mixture, Stream
+from alambique.data.tokens.shards import Shards
 from alambique.errors import InputError
 from tests.corpora import documents
 from tests.data.conftest import with_template

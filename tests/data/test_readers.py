@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alambique.config.filters import parse_filter
-from alambique.data import readers
-from alambique.data.files import find_files
-from alambique.data.prose import LINE_CHARS, cut_documents
-from alambique.data.readers import Reading, read_file
+from alambique.data.files.finding import find_files
+from alambique.data.rows import readers
+from alambique.data.rows.prose import LINE_CHARS, cut_documents
+from alambique.data.rows.readers import Reading, read_file
 from alambique.errors import InputError
 from tests.commands import alambique
 from tests.corpora import documents, write_rows

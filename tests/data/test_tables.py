@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 from openpyxl import Workbook
 
-from alambique.data import decoding
+from alambique.data.files import decoding
 from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_options
 from alambique.errors import InputError
 from alambique.evals.tasks.questions import Question, read_questions

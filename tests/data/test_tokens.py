@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.documents import Document
-from alambique.data.shards import IGNORE
-from alambique.data.tokenizer import Vocabulary
-from alambique.data.train_tokenizer import tokenizer_files, train_tokenizer
-from alambique.data.windows import windows
+from alambique.data.rows.documents import Document
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.shards import IGNORE
+from alambique.data.tokens.tokenizer import Vocabulary
+from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
+from alambique.data.tokens.windows import windows
 from alambique.errors import InputError
 from tests.corpora import documents
 

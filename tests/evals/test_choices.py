@@ -9,11 +9,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.evals.bootstrap import wilson_interval
-from alambique.evals.exam import LoadedModel
+from alambique.backends.loaded import LoadedModel
 from alambique.evals.likelihood import option_likelihoods
 from alambique.evals.tasks.questions import Question, read_questions
 from alambique.models.resolve import resolve
+from alambique.task.bootstrap import wilson_interval
 from tests.commands import alambique, refused
 from tests.corpora import PLACES, SUBJECTS, THINGS, VERBS, write_rows
 

@@ -8,12 +8,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.evals import replies
-from alambique.evals.exam import LoadedModel
-from alambique.evals.matching import MATCHES, final_number, likeliest_match
-from alambique.evals.replies import greedy_replies
+from alambique.backends import replies
+from alambique.backends.loaded import LoadedModel
+from alambique.backends.replies import greedy_replies
 from alambique.evals.tasks.last_word import wrote
 from alambique.models.resolve import resolve
+from alambique.task.matching import MATCHES, final_number, likeliest_match
 from tests.commands import alambique, refused, sets
 from tests.corpora import SUBJECTS, documents, write_rows
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu import sentence_chrf
 
-from alambique.evals.grading import confident_share, grade
-from alambique.evals.matching import MATCHES
-from alambique.evals.numbers import final_number
+from alambique.task.matching import MATCHES
+from alambique.task.metrics import confident_share, grade
+from alambique.task.numbers import final_number
 
 
 @pytest.mark.parametrize(

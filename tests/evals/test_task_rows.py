@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from alambique.data.files import find_files
-from alambique.data.readers import Reading, read_file
+from alambique.data.files.finding import find_files
+from alambique.data.rows.readers import Reading, read_file
 from alambique.decide.rows import read_decisions
 from alambique.errors import InputError
-from alambique.evals.tasks.answer_rows import read_task_rows
+from alambique.task.example import read_examples
 from tests.corpora import write_rows
 
 ASKED = "vai chover?"
@@ -26,12 +26,12 @@ INPUTS = [
 
 @pytest.mark.parametrize(("row", "columns"), [*INPUTS, ({"messages": [{"role": "user", "content": ASKED}]}, {})])
 def test_a_row_with_its_completion_is_laid_out_as_it_was_asked(tmp_path, row, columns):
-    (asked,) = read_task_rows(str(write_rows(tmp_path / "a.jsonl", [row])), columns)
+    (asked,) = read_examples(str(write_rows(tmp_path / "a.jsonl", [row])), columns)
     assert (asked.prompt.messages, asked.answer) == ([{"role": "user", "content": ASKED}], None)
     written = str(write_rows(tmp_path / "b.jsonl", [asked.row.fields | {"completion": "sim"}]))
     (document,) = read_file(find_files(written)[0], Reading(columns=columns), Counter())
     assert document.parts == [ASKED, "sim"] and (document.kind == "pair") == asked.prompt.bare
-    (again,) = read_task_rows(written, columns)
+    (again,) = read_examples(written, columns)
     assert (again.prompt, again.answer, again.answer_role) == (asked.prompt, "sim", "completion")
 
 
@@ -44,16 +44,16 @@ def test_a_row_with_its_label_is_a_decision(tmp_path, row, columns):
 def test_an_answer_is_a_label_or_a_completion(tmp_path):
     rows = [{"texto": "oi", "categoria": "saudação"}, {"prompt": "oi", "completion": {"a": "é"}}]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    found = [(row.answer, row.answer_role) for row in read_task_rows(str(tmp_path / "a.json"))]
+    found = [(row.answer, row.answer_role) for row in read_examples(str(tmp_path / "a.json"))]
     assert found == [("saudação", "label"), ('{"a": "é"}', "completion")]
 
 
 def test_each_line_of_a_text_file_is_a_prompt(tmp_path):
     (tmp_path / "a.txt").write_text("um\n\ndois\n")
-    assert [row.row.fields for row in read_task_rows(str(tmp_path / "a.txt"))] == [{"text": "um"}, {"text": "dois"}]
+    assert [row.row.fields for row in read_examples(str(tmp_path / "a.txt"))] == [{"text": "um"}, {"text": "dois"}]
 
 
 def test_two_columns_of_words_are_not_guessed_between(tmp_path):
     (tmp_path / "a.csv").write_text("Cliente;Mensagem\nAna;meu pedido não chegou\n")
     with pytest.raises(InputError, match="--column text=Mensagem or --column text=Cliente"):
-        read_task_rows(str(tmp_path / "a.csv"))
+        read_examples(str(tmp_path / "a.csv"))

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from alambique.evals.bootstrap import paired_difference
 from alambique.runs.folder import RunFolder
+from alambique.task.bootstrap import paired_difference
 from tests.commands import alambique, refused
 from tests.corpora import documents, write_rows
 

@@ -144,7 +144,7 @@ def test_tucano_in_int8_is_planned_with_one_copy_only_where_our_kernel_runs(monk
     monkeypatch.setattr(plan, "process_memory", lambda _: 0)  # Earlier tests have grown this process.
 
     def planned(our_kernel):
-        monkeypatch.setattr("alambique.models.frozen.layers.beats_onednn", lambda: our_kernel)
+        monkeypatch.setattr("alambique.kernels.frozen.layers.beats_onednn", lambda: our_kernel)
         return alambique(*command, *sets("lora.frozen=int8"), "--json").json["memory_bytes"]
 
     assert 2_444_618_240 < planned(True) < 4e9 and planned(False) > 2 * 2_444_618_240

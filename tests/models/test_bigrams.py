@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from alambique.config.schema import Model
-from alambique.data.shards import IGNORE
+from alambique.data.tokens.shards import IGNORE
 from alambique.models import bigrams
 from alambique.models.load import fresh_config
 from tests.commands import alambique, log_of, sets, weights_of

@@ -7,10 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.data.batches import Batch
-from alambique.data.chat import AnswerEncoder
-from alambique.data.shards import pack
-from alambique.models.fast import speed_up
+from alambique.data.tokens.batches import Batch
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.shards import pack
+from alambique.kernels.fast import speed_up
 from alambique.models.resolve import resolve
 from alambique.trainer.objective import CrossEntropy
 from tests.commands import alambique, log_of, refused, sets, summary_of, weights_of

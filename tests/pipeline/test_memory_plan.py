@@ -8,11 +8,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from alambique.config.schema import Lora
+from alambique.kernels import blocks
+from alambique.kernels.devices import DTYPES
+from alambique.kernels.frozen.layers import Projection, accelerator_linear
 from alambique.lora.adapter import attach_adapter
-from alambique.models import blocks
-from alambique.models.devices import DTYPES
 from alambique.models.frozen import load_frozen
-from alambique.models.frozen.layers import Projection, accelerator_linear
 from alambique.pipeline.memory import activation_bytes
 
 SHAPE = {"hidden_size": 48, "intermediate_size": 128, "num_attention_heads": 6, "num_key_value_heads": 2}

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from alambique.config.schema import Recipe
-from alambique.data.corpus import corpora
-from alambique.data.documents import Document
-from alambique.data.shards import Shards
-from alambique.data.split import Split
+from alambique.data.rows.corpus import corpora
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.shards import Shards
 from alambique.decide.portable import Head, Layout, TooLong
 from alambique.decide.rows import read_corpus
 from alambique.pipeline.preview import warn_of_new_marking

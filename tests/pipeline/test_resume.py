@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from alambique.data import corpus as corpus_module
+from alambique.data.rows import corpus as corpus_module
 from alambique.pipeline import lm, opening
 from alambique.recipes import builtin
 from alambique.runs.folder import RunFolder

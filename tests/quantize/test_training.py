@@ -10,8 +10,8 @@ import torch
 from gguf import GGUFReader, dequantize
 from transformers import AutoModelForCausalLM
 
-from alambique.data.batches import Batch
-from alambique.models.fast import speed_up
+from alambique.data.tokens.batches import Batch
+from alambique.kernels.fast import speed_up
 from alambique.models.resolve import resolve
 from alambique.quantize.layerwise import round_layers
 from alambique.quantize.training import find_matrices, train_scales, train_weights

@@ -12,8 +12,8 @@ import yaml
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from alambique.data.documents import Document
-from alambique.models.llama_server import llama_server, post_json
+from alambique.backends.llama_server import llama_server, post_json
+from alambique.data.rows.documents import Document
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import resolve
 from alambique.release import gguf, language, staging

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from alambique.backends.llama_server import llama_server
 from alambique.errors import AlambiqueError
-from alambique.models.llama_server import llama_server
 from alambique.serve.weights import find_weights, prepare
 
 BARELY_TRAINED = Path(__file__).parents[1] / "stored" / "format-1" / "teacher"

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from alambique import api
-from alambique.data.chat import AnswerEncoder
-from alambique.data.tokenizer import Vocabulary
-from alambique.models.llama_server import LOOPBACK, child_process, post_json, wait_until_ready
+from alambique.backends.llama_server import LOOPBACK, child_process, post_json, wait_until_ready
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.release.gguf.ollama import modelfile
 from tests.commands import alambique, sets
 from tests.conftest import unavailable

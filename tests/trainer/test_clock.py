@@ -5,8 +5,8 @@ import time
 import pytest
 
 from alambique.errors import InputError
-from alambique.evals import scoring
 from alambique.schedules.budget import Budget, Pace, Planner
+from alambique.trainer import scoring
 from alambique.trainer.forecast import Forecast
 from alambique.trainer.objective import CrossEntropy
 from tests.commands import alambique, log_of, sets, summary_of

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from alambique.data.batches import Batch
-from alambique.models.devices import is_out_of_memory
-from alambique.models.fast import speed_up
+from alambique.data.tokens.batches import Batch
+from alambique.kernels.devices import is_out_of_memory
+from alambique.kernels.fast import speed_up
 from alambique.trainer import scaling
 from alambique.trainer.objective import CrossEntropy
 from alambique.trainer.step import Execution

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma2Config, GPT2Config, Qwen3Config
 
-from alambique.data.batches import Batch
-from alambique.data.shards import IGNORE
-from alambique.data.split import Split
+from alambique.data.rows.split import Split
+from alambique.data.tokens.batches import Batch
+from alambique.data.tokens.shards import IGNORE
 from alambique.runs.folder import RunFolder
 from alambique.trainer.objective import CrossEntropy
 from alambique.trainer.step import Execution

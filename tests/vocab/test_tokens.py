@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.corpus import Corpus
-from alambique.data.documents import to_document
-from alambique.data.files import find_files
-from alambique.data.readers import Reading
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.files.finding import find_files
+from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.documents import to_document
+from alambique.data.rows.readers import Reading
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.release.gguf import write_model
 from alambique.vocab.overlaps import Overlaps
 from alambique.vocab.sample import draw

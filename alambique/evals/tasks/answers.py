@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from alambique.backends.answerers import Answerer, Question, served_replies
+from alambique.backends.loaded import LoadedModel
+from alambique.backends.reply import Reply
 from alambique.config.schema import ExamSpec
-from alambique.data.chat import AnswerEncoder
-from alambique.evals.answerers import Answerer, Question, served_replies
-from alambique.evals.exam import Exam, LoadedModel, Scores
-from alambique.evals.matching import FINAL, MATCHES, can_match, likeliest_match
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.evals.exam import Exam, Scores
 from alambique.evals.overlap import telltale
-from alambique.evals.predictions import Prediction, chrf_of
+from alambique.evals.predictions import Prediction
 from alambique.evals.tasks.answer_rows import Item, read_items
-from alambique.evals.tasks.prompts import Prompt, encode_prompt, in_template
 from alambique.evals.tasks.shots import FEWER_SHOTS, draw_shots, fit_shots
 from alambique.files import fingerprint
-from alambique.models.reply import Reply
+from alambique.task.matching import FINAL, MATCHES, can_match, likeliest_match
+from alambique.task.metrics import chrf_of
+from alambique.task.prompts import Prompt, encode_prompt, in_template
 
 REASONING_TOKENS = 256
 SERVED_TOKENS = 512
@@ -53,7 +55,7 @@ def answers_exam(task: ExamSpec) -> Exam:
         if not prompts:
             return Scores(np.full(len(items), np.nan))
 
-        from alambique.evals.replies import greedy_replies
+        from alambique.backends.replies import greedy_replies
 
         longest = max(map(len, vocabulary.encode_all([answer for item in items for answer in item.answers])))
         most = task.max_tokens or (REASONING_TOKENS if match == "number" else 2 * longest + 16)

@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from alambique.backends.loaded import LoadedModel
 from alambique.config.schema import ExamSpec
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
-from alambique.evals.exam import Exam, LoadedModel, Scores, Tree
+from alambique.evals.exam import Exam, Scores, Tree
 from alambique.evals.overlap import telltale
 from alambique.evals.predictions import Prediction
 from alambique.evals.tasks.questions import Question, read_questions

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from alambique.backends.loaded import LoadedModel
 from alambique.config.schema import ExamSpec
-from alambique.data.header import Named
+from alambique.data.files.header import Named
 from alambique.decide.fields import Row
 from alambique.decide.model import load_decider, score_rows
 from alambique.decide.portable import Decision
 from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_options
-from alambique.evals.exam import Exam, LoadedModel, Scores
+from alambique.evals.exam import Exam, Scores
 from alambique.evals.predictions import Prediction
 from alambique.files import fingerprint
 from alambique.models.progress import Progress

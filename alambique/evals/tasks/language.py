@@ -7,18 +7,19 @@ from itertools import takewhile
 
 import numpy as np
 
+from alambique.backends.answerers import Answerer, Question, served_replies
+from alambique.backends.loaded import LoadedModel
+from alambique.backends.reply import Reply
 from alambique.config.schema import ExamSpec
-from alambique.data.chat import AnswerEncoder
-from alambique.data.columns import is_header
-from alambique.data.documents import Document, to_question
-from alambique.data.header import plain_name
-from alambique.evals.answerers import Answerer, Question, served_replies
-from alambique.evals.exam import Exam, LoadedModel, Scores
+from alambique.data.files.header import plain_name
+from alambique.data.rows.columns import is_header
+from alambique.data.rows.documents import Document, to_question
+from alambique.data.rows.source import Row, exam_rows
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.evals.exam import Exam, Scores
 from alambique.evals.predictions import Prediction
-from alambique.evals.tasks.prompts import Prompt, encode_prompt
-from alambique.evals.tasks.rows import Row, exam_rows
 from alambique.files import fingerprint
-from alambique.models.reply import Reply
+from alambique.task.prompts import Prompt, encode_prompt
 
 EXPECTED_FIELDS = ("language", "lang", "expectedlanguage", "idioma", "lingua")
 NAMES = {"portuguese": "pt", "portugues": "pt", "english": "en", "ingles": "en", "spanish": "es", "espanhol": "es"}
@@ -52,7 +53,7 @@ def language_exam(task: ExamSpec) -> Exam:
         if not prompts:
             return graded({})
 
-        from alambique.evals.replies import greedy_replies
+        from alambique.backends.replies import greedy_replies
 
         return graded(dict(zip(prompts, greedy_replies(loaded, list(prompts.values()), most), strict=True)))
 

@@ -4,15 +4,16 @@ import re
 
 import numpy as np
 
+from alambique.backends.answerers import Answerer, Question, served_replies
+from alambique.backends.loaded import LoadedModel
+from alambique.backends.reply import Reply
 from alambique.config.schema import ExamSpec
-from alambique.data.header import Header, flag, found, likely_texts
-from alambique.evals.answerers import Answerer, Question, served_replies
-from alambique.evals.exam import Exam, LoadedModel, Scores
+from alambique.data.files.header import Header, flag, found, likely_texts
+from alambique.data.rows.source import Row, as_text, exam_rows
+from alambique.evals.exam import Exam, Scores
 from alambique.evals.predictions import Prediction
-from alambique.evals.tasks.prompts import Prompt
-from alambique.evals.tasks.rows import Row, as_text, exam_rows
 from alambique.files import fingerprint
-from alambique.models.reply import Reply
+from alambique.task.prompts import Prompt
 
 TEXT = ("sentence", "context", "text", "texto", "contexto", "frase", "prompt", "passage")
 WORD_FIELDS = ("lastword", "ultimapalavra", "continuation", "target", "word", "palavra", "completion", "answer")
@@ -38,7 +39,7 @@ def last_word_exam(task: ExamSpec) -> Exam:
         if not prompts:
             return graded({})
 
-        from alambique.evals.replies import greedy_replies
+        from alambique.backends.replies import greedy_replies
 
         replies = greedy_replies(loaded, list(prompts.values()), most, ENDED_WORD.search)
         return graded(dict(zip(prompts, replies, strict=True)))

@@ -8,9 +8,7 @@ from itertools import count, groupby, takewhile
 from string import ascii_lowercase
 from typing import Any
 
-from alambique.data import columns
-from alambique.data.cells import is_blank, listed
-from alambique.data.header import (
+from alambique.data.files.header import (
     Header,
     Named,
     ambiguous,
@@ -21,7 +19,9 @@ from alambique.data.header import (
     likely_texts,
     plain_name,
 )
-from alambique.evals.tasks.rows import Row, as_text, exam_rows
+from alambique.data.rows import columns
+from alambique.data.rows.cells import is_blank, listed
+from alambique.data.rows.source import Row, as_text, exam_rows
 
 ASKED = ("question", "query", "pergunta", "questao", "enunciado", "instruction", "prompt", "goal", "ctx")
 TEXT = ("input", "text", "texto")  # One of these is the question if no other is, and else its passage.

@@ -8,13 +8,14 @@ from itertools import chain, islice
 
 import numpy as np
 
-from alambique.data.documents import Document, without_recipe
-from alambique.data.files import find_files
-from alambique.data.header import Named, Usage
-from alambique.data.readers import Reading, read_file
-from alambique.data.windows import scoring_set
+from alambique.backends.loaded import MAX_WINDOW, LoadedModel
+from alambique.data.files.finding import find_files
+from alambique.data.files.header import Named, Usage
+from alambique.data.rows.documents import Document, without_recipe
+from alambique.data.rows.readers import Reading, read_file
+from alambique.data.tokens.windows import scoring_set
 from alambique.errors import AlambiqueError, InputError
-from alambique.evals.exam import MAX_WINDOW, Exam, LoadedModel, Scores
+from alambique.evals.exam import Exam, Scores
 from alambique.files import fingerprint
 
 MAX_CHARS = 200_000_000
@@ -71,7 +72,7 @@ def text_exam(name: str, documents: list[Document]) -> Exam:
         if scored.unknown:
             log.warning("%s: %d tokens are <unk> to %s, which flatters its score.", name, scored.unknown, model.name)
 
-        from alambique.evals.scoring import document_nats
+        from alambique.trainer.scoring import document_nats
 
         nats = document_nats(loaded.network, scored, loaded.device, loaded.batch_tokens)
         if not np.isfinite(nats).all():

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from alambique.data.chat import AnswerEncoder, without_template
-from alambique.data.columns import Kind
-from alambique.data.documents import Document
-from alambique.data.messages import Message
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.columns import Kind
+from alambique.data.rows.documents import Document
+from alambique.data.rows.messages import Message
+from alambique.data.tokens.chat import AnswerEncoder, without_template
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.models.load import frozen_model
 from alambique.models.pretrained import isolated

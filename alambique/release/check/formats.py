@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import AlambiqueError
 from alambique.models.prompting import spelling_of
 from alambique.release import gguf

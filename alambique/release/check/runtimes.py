@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from alambique.models.llama_server import llama_server, post_json
+from alambique.backends.llama_server import llama_server, post_json
 from alambique.models.load import frozen_folder, stated_ends
 from alambique.models.pretrained import isolated, loading
 from alambique.release.check.expected import Answer, Messages, answer_logits

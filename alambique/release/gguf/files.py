@@ -9,10 +9,10 @@ from itertools import accumulate, chain, zip_longest
 from pathlib import Path
 from typing import cast
 
-from alambique.data.batches import Row
-from alambique.data.documents import Document
-from alambique.data.split import Split
-from alambique.data.windows import scoring_set
+from alambique.data.rows.documents import Document
+from alambique.data.rows.split import Split
+from alambique.data.tokens.batches import Row
+from alambique.data.tokens.windows import scoring_set
 from alambique.files import PARTIAL
 from alambique.formatting import human_size
 from alambique.models.lineage import parent_of

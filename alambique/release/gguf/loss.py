@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from gguf import dequantize
 
-from alambique.data.batches import Row
-from alambique.data.shards import IGNORE
-from alambique.models.llama_server import llama_server, post_json
+from alambique.backends.llama_server import llama_server, post_json
+from alambique.data.tokens.batches import Row
+from alambique.data.tokens.shards import IGNORE
 from alambique.release.gguf.container import read_tensors
 
 CHUNK_LOGITS = 1 << 24

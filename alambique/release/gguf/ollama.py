@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from alambique.data.chat import AnswerEncoder
-from alambique.data.documents import Turn
-from alambique.data.tokenizer import Vocabulary
+from alambique.data.rows.documents import Turn
+from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.release.gguf.architecture import read_architecture
 from alambique.release.gguf.special import read_special

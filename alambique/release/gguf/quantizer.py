@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from alambique.data.batches import Row
-from alambique.data.tokenizer import Vocabulary
+from alambique.backends.llama_server import describe_exit, find_program, quiet_environment
+from alambique.data.tokens.batches import Row
+from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import AlambiqueError
 from alambique.formatting import first_few
-from alambique.models.llama_server import describe_exit, find_program, quiet_environment
 from alambique.release.gguf.container import read_tensors
 from alambique.release.gguf.quants import Quant
 

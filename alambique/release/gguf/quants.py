@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from alambique.models.llama_server import find_program
+from alambique.backends.llama_server import find_program
 from alambique.models.resolve import ModelRef
 
 Quant = Literal["q8_0", "f16", "q4_0", "q4_k_m", "q5_k_m", "iq4_nl"]

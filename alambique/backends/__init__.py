@@ -1,0 +1,1 @@
+"""Whatever answers prompts: a model on this machine, llama-server, or an API."""

@@ -1,0 +1,1 @@
+"""Find data files, and turn their bytes into dicts."""

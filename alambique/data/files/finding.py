@@ -1,0 +1,204 @@
+"""Find the files that a data path names: on disk, in a workbook, or on the Hub."""
+
+import glob
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from alambique.config.locations import HUB_DATA
+from alambique.errors import InputError, RowError
+from alambique.files import content_hash, fingerprint, nearest_existing
+from alambique.formatting import first_few, human_size
+
+if TYPE_CHECKING:
+    from alambique.data.files.hub_sets import Purpose
+    from alambique.hub import Dataset
+
+KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet")
+ALIASES = {"ndjson": "jsonl", "markdown": "md", "xlsm": "xlsx"}
+WORKBOOKS = (".xlsx", ".xlsm")
+STREAMS = tuple(f".{kind}{zipped}" for kind in (*KINDS, "ndjson", "markdown") for zipped in ("", ".gz"))
+SUFFIXES = (*STREAMS, *WORKBOOKS)
+READABLE = f"Alambique reads .xlsx, and .{', .'.join(KINDS)}, also gzipped"
+ABOUT_THE_DATA = ("readme", "license", "licence")
+WHOLE_DOWNLOAD_BYTES = 256 << 20  # The files of a larger Hub set are fetched one by one, as they are needed.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str  # It is relative to the folder that was given, so it survives a move.
+    sheet: str | None = None
+    remote: "tuple[Dataset, str] | None" = None  # It is set for a file that is fetched only when it is read.
+
+    @property
+    def kind(self) -> str:
+        suffix = self.name.lower().removesuffix(".gz").rpartition(".")[2]
+        return ALIASES.get(suffix, suffix)
+
+    @property
+    def size(self) -> int:
+        return self.remote[0].sizes[self.remote[1]] if self.remote else self.path.stat().st_size
+
+    @property
+    def digest(self) -> str:
+        """Return a hash of what is read. A commit fixes a remote file's content, so it need not be fetched for this."""
+        content = fingerprint([self.remote[0].commit, self.remote[1]]) if self.remote else content_hash(self.path)
+        return fingerprint([content, self.sheet]) if self.sheet else content
+
+    def fetch(self, check: Callable[[], None] = lambda: None) -> None:
+        """Download a remote file if it is not here. `check` is called meanwhile, and may raise to stop waiting."""
+        if not self.remote or self.path.is_file():
+            return
+        dataset, path, done = *self.remote, Future[None]()
+
+        def download() -> None:
+            try:
+                dataset.fetch([path])
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        # A daemon thread lets a run pause or end in the middle of a download of gigabytes.
+        threading.Thread(target=download, daemon=True).start()
+        while wait([done], 0.2).not_done:
+            check()
+        done.result()
+
+    def __str__(self) -> str:
+        path = self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
+        return _printable(f"{path}#{self.sheet}" if self.sheet else str(path))
+
+
+def _printable(name: str) -> str:
+    """Escape the bytes of a file's name that are not UTF-8, as unzip leaves them."""
+    return name if is_unicode(name) else os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def pin_data(spec: str) -> str:
+    """Tie a Hub data set to a commit. Local paths are left as they are."""
+    if not spec.startswith(HUB_DATA):
+        return spec
+    from alambique.hub import Dataset
+
+    return str(Dataset.of(spec))
+
+
+def find_files(spec: str, purpose: "Purpose" = "train", format_1: bool = False) -> list[DataFile]:
+    """Return the data files of a file, a folder, a glob or an hf://datasets/ path, in a fixed order.
+
+    `purpose` picks the split of a Hub set that names none. A run of `format_1` knew no splits and no workbooks.
+    """
+    suffixes = STREAMS if format_1 else SUFFIXES
+    if spec.startswith(HUB_DATA):
+        files = _hub_files(spec, suffixes, None if format_1 else purpose)
+    elif (cut := _sheet_mark(spec)) and not os.path.lexists(os.path.expanduser(spec)):
+        files = [replace(file, sheet=spec[cut + 1 :]) for file in _local_files(spec[:cut], suffixes)]
+    else:
+        files = _local_files(spec, suffixes)
+    if not any(file.kind == "xlsx" for file in files):
+        return files
+    from alambique.data.files.workbooks import with_sheet
+
+    return [with_sheet(file) if file.kind == "xlsx" else file for file in files]
+
+
+def _sheet_mark(spec: str) -> int:
+    """Return the place of the # that follows a workbook's name, or 0."""
+    return next((at for at, letter in enumerate(spec) if letter == "#" and spec[:at].lower().endswith(WORKBOOKS)), 0)
+
+
+def _hub_files(spec: str, suffixes: tuple[str, ...], purpose: "Purpose | None") -> list[DataFile]:
+    from alambique.data.files.hub_sets import chosen_files
+    from alambique.hub import Dataset
+
+    dataset = Dataset.of(spec)
+    sheet = dataset.part if dataset.pattern.lower().endswith(WORKBOOKS) else None
+    paths = dataset.files(suffixes)
+    paths = chosen_files(dataset, paths, purpose) if purpose and not sheet else paths
+    size = sum(dataset.sizes[path] for path in paths)
+    whole = not purpose or size <= WHOLE_DOWNLOAD_BYTES or any(path.lower().endswith(WORKBOOKS) for path in paths)
+    if whole := whole or len(paths) == 1:
+        dataset.fetch(paths)
+    else:
+        log.info("%s is %s in %d files, which are fetched as needed.", dataset.name, human_size(size), len(paths))
+    root = os.path.commonpath([dataset.local(path).parent for path in paths])
+    files = [DataFile(dataset.local(path), dataset.local(path).relative_to(root).as_posix(), sheet) for path in paths]
+    return files if whole else [replace(file, remote=(dataset, path)) for file, path in zip(files, paths, strict=True)]
+
+
+def _local_files(spec: str, suffixes: tuple[str, ...]) -> list[DataFile]:
+    path = Path(os.path.abspath(os.path.expanduser(spec)))
+    shown = DataFile(path, _printable(path.name))
+    if path.is_file():
+        if not path.name.lower().endswith(suffixes):
+            raise InputError(f"{shown}: unknown kind of file. {READABLE}.")
+        return [shown]
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{shown}: not a regular file. Data is read more than once, so save it to a file first.")
+    root = nearest_existing(path)  # What exists is taken as it is spelled, even a folder called `Tese [2024]`.
+    names = [""] if root == path else glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    matches = [
+        root / name for name in names if not any(_is_output(root / up) for up in (Path(name), *Path(name).parents)[:-1])
+    ]
+    if not matches:
+        raise InputError(f"{shown}: no such file or folder.")
+    found = sorted({file for match in matches for file in (_walk(match) if match.is_dir() else [match])})
+    files = [DataFile(file, _printable(file.relative_to(root).as_posix())) for file in found]
+    usable = [file for file in files if _is_data(file.path, suffixes)]
+    skipped = [file.name for file in files if not _is_data(file.path, suffixes)]
+    if not usable:
+        raise InputError(f"{shown}: no data files{f' (found {first_few(skipped)})' if skipped else ''}. {READABLE}.")
+    if skipped:
+        log.warning("%s: skipped %s.", shown, first_few(skipped, 20))
+    return usable
+
+
+def _is_data(path: Path, suffixes: tuple[str, ...]) -> bool:
+    name = path.name.lower()
+    is_lock = name.startswith("~$") and name.endswith(WORKBOOKS)  # Excel keeps one beside each open workbook.
+    return path.is_file() and name.endswith(suffixes) and name.partition(".")[0] not in ABOUT_THE_DATA and not is_lock
+
+
+def _is_output(folder: Path) -> bool:
+    """Say whether a folder is a run, a demo, a model or a release, which may be kept inside its corpus."""
+    if not folder.is_dir():
+        return False
+    ours = (folder / ".lock").exists() and any((folder / name).exists() for name in ("summary.json", "demo.json"))
+    return (
+        ours
+        or any((folder / name).exists() for name in ("tokenizer.json", "adapter_config.json"))
+        or ((folder / "CHECKSUMS").exists() and any(folder.glob("*.gguf")))
+    )
+
+
+def _walk(top: Path) -> list[Path]:
+    found, visited = [], set()
+    for folder, folders, names in os.walk(top, followlinks=True):
+        real = os.path.realpath(folder)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        if real in visited or (folder != str(top) and _is_output(Path(folder))):
+            folders.clear()
+            continue
+        visited.add(real)
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return found
+
+
+def row_error(file: DataFile, place: str, problem: str) -> RowError:
+    return RowError(f"{file}{', ' if place else ''}{place}: {problem}", str(file.path))
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

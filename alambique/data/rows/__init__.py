@@ -1,0 +1,1 @@
+"""Turn the dicts of data files into documents and examples."""

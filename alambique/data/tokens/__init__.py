@@ -1,0 +1,1 @@
+"""Turn documents and examples into batches of tokens."""

@@ -1,0 +1,1 @@
+"""Fast paths for the CPU and the compiler, and frozen weights that take less memory."""

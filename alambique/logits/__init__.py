@@ -1,0 +1,1 @@
+"""Distil a teacher's logits into a student."""

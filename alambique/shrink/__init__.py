@@ -1,0 +1,1 @@
+"""Cut a model in depth and width."""

@@ -1,0 +1,1 @@
+"""The kinds of model that `distill` can make, behind one protocol."""

@@ -1,0 +1,140 @@
+"""Choose a student's kind, shape and settings from the task's rows and the minutes that there are."""
+
+import heapq
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from alambique.config.loading import read_table
+from alambique.errors import InputError
+from alambique.models.resolve import ModelRef
+from alambique.recipes.builtin import builtin_file
+from alambique.shrink.shapes import BLOCK, Shape
+from alambique.task.example import Example
+from alambique.task.spec import AnswerShape
+
+ENCODERS = {"dinah-mini": 23_000_000, "dinah-multilingual": 118_000_000}  # These are their parameters.
+SMALLEST, LARGEST_DEFAULT = 100_000, 10_000_000
+# A larger student and a larger batch are worth their slower steps only when there is the time for them.
+PARAMETERS_AT_TEN_MINUTES, BATCH_AT_TEN_MINUTES, GROWTH = 1_050_000, 4.5, 0.27
+SMALLEST_DEFAULT = 620_000
+CHARS_PER_TOKEN = 2  # A task's tokenizer gives each space a token of its own.
+TOKEN = re.compile(r"[A-Za-z]{1,3}|.", re.DOTALL)
+MAX_CONTEXT = 8192
+# Past these, a student only learns its rows by heart.
+MOST_PASSES = {"decision": 12, "fresh": 150, "pretrained": 12}
+FEWEST_STEPS = {"decision": 200, "fresh": 1500, "pretrained": 200}
+MOST_STEPS_A_MINUTE = 2000
+# Swapping more values slows the first passes over the rows, and repays that from about 25 passes on.
+MORE_SWAPS, ROWS_A_MINUTE_FOR_MORE_SWAPS = 0.8, 1000
+SMALL_BASE = 30_000_000
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Student:
+    recipe: str
+    decides: bool
+
+
+def choose_student(rows: Sequence[Example], shape: AnswerShape, base: ModelRef | None, size: int | None) -> Student:
+    """Return a decision model for labels, unless --base or --size rules that out, and otherwise a generator."""
+    if base and is_encoder(base):
+        if shape.kind != "label":
+            raise InputError(
+                f"--base {base.name} is an encoder, which picks a label, and these answers are not labels."
+            )
+        if size:
+            raise InputError(f"--size cuts a language model, and {base.name} is an encoder. Leave one of them out.")
+        return Student("dinah-mini", True)
+    if shape.kind == "label" and not base:
+        recipe = "dinah-mini" if _is_english(rows) else "dinah-multilingual"
+        if not size or size >= ENCODERS[recipe]:
+            return Student(recipe, True)
+    return Student("task-student", False)
+
+
+def is_encoder(model: ModelRef) -> bool:
+    names = model.config.get("architectures") or ["CausalLM"]
+    return model.decides or not any(str(name).endswith(("CausalLM", "LMHeadModel", "Generation")) for name in names)
+
+
+def _is_english(rows: Sequence[Example]) -> bool:
+    """Say whether nearly all of the text is English. Rows are joined, since one short row says little."""
+    import py3langid
+
+    texts = [row.prompt.text[:300] for row in rows[:: 1 + len(rows) // 400]]
+    found = Counter(py3langid.classify(" ".join(texts[start : start + 5]))[0] for start in range(0, len(texts), 5))
+    return found["en"] >= 0.9 * found.total()
+
+
+def settings_for(
+    student: Student, rows: Sequence[Example], base: ModelRef | None, size: int | None, minutes: float
+) -> Settings:
+    """Return the recipe keys that fit the student to these rows. `minutes` is the whole job's, and sets its size."""
+    recipe = read_table(builtin_file(student.recipe))
+    if student.decides:
+        # A step encodes every label once, and enough rows should share that cost.
+        batch = max(recipe["train"]["batch"], min(len({row.answer for row in rows}) // 2, len(rows) // 100))
+        return {"train.batch": batch, "budget.steps": _steps("decision", len(rows) / batch)}
+    lengths = [(len(row.prompt.text) + len(row.answer or "")) / CHARS_PER_TOKEN + 2 for row in rows]
+    usual = recipe["data"]["context"]
+    context = min(usual * math.ceil(_most_tokens(rows) / usual), MAX_CONTEXT, (base and base.context) or MAX_CONTEXT)
+    scale = (minutes / 10) ** GROWTH
+    tokens_per_step, settings = usual * max(2, round(BATCH_AT_TEN_MINUTES * scale)), Settings()
+    if base is None:
+        default = min(LARGEST_DEFAULT, max(SMALLEST_DEFAULT, round(PARAMETERS_AT_TEN_MINUTES * scale)))
+        settings |= _fresh_shape(size or default, recipe["tokenizer"]["vocab_size"])
+        if len(rows) <= ROWS_A_MINUTE_FOR_MORE_SWAPS * minutes:
+            settings["data.swap"] = MORE_SWAPS
+    elif parameters_of(base) <= SMALL_BASE:
+        settings |= {"optimizer.muon_lr": 0.003, "optimizer.adamw_lr": 0.002}
+    else:
+        tokens_per_step = 512
+        settings |= {"optimizer.name": "adamw", "optimizer.adamw_lr": 2e-4, "data.valid_tokens": 2000}
+    batch = max(1, round(tokens_per_step / context))
+    settings |= {"data.context": context, "train.batch": batch}
+    steps = _steps("pretrained" if base else "fresh", sum(lengths) / (batch * context))
+    # A limit that is out of reach is left out, since only a run without one drops a thread on a busy machine.
+    if steps < minutes * MOST_STEPS_A_MINUTE:
+        settings["budget.steps"] = steps
+    stated = {
+        f"{section}.{key}": v for section, keys in recipe.items() if isinstance(keys, dict) for key, v in keys.items()
+    }
+    return {key: value for key, value in settings.items() if base or stated.get(key) != value}
+
+
+def _most_tokens(rows: Sequence[Example]) -> int:
+    """Return about the most tokens that a row can take. Each digit, space and sign may be one."""
+    texts = heapq.nlargest(50, (row.prompt.text + (row.answer or "") for row in rows), key=len)
+    return 2 + max(len(TOKEN.findall(text)) for text in texts)
+
+
+def parameters_of(base: ModelRef) -> int:
+    from alambique.models.tensors import index_folder
+
+    return sum(math.prod(tensor.shape) for tensor in index_folder(base.base.fetch()).values())
+
+
+def _steps(kind: str, steps_a_pass: float) -> int:
+    return max(FEWEST_STEPS[kind], math.ceil(MOST_PASSES[kind] * steps_a_pass))
+
+
+def _fresh_shape(size: int, vocabulary: int) -> Settings:
+    """Return the largest shape of at most `size` parameters, in proportions that suit a small model."""
+    if size < SMALLEST:
+        raise InputError(f"--size {size:,}: give at least {SMALLEST:,} parameters, such as 1e6.")
+    vocabulary = min(vocabulary, max(512, size // 300))
+    shapes = [
+        Shape("qwen3", layers, hidden, BLOCK * (5 * hidden // (2 * BLOCK)), hidden // BLOCK, 1, BLOCK, vocabulary,
+              tied=True, attention_bias=False, ffn_bias=False)
+        for hidden in range(BLOCK, 4097, BLOCK)
+        for layers in range(min(4, hidden // BLOCK + 1), max(5, hidden // 48 + 2))
+    ]  # fmt: skip
+    best = max((shape for shape in shapes if shape.parameters <= size), key=lambda shape: shape.parameters)
+    sizes = {f"model.{key}": getattr(best, key) for key in ("hidden", "layers", "heads", "kv_heads", "ffn")}
+    return sizes | {"tokenizer.vocab_size": vocabulary}

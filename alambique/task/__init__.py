@@ -1,0 +1,1 @@
+"""Describe a task without torch: its examples, the shape of its answers, its split and its metric."""

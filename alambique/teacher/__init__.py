@@ -1,0 +1,1 @@
+"""Have a teacher answer rows, and keep what it was paid for."""

@@ -1,0 +1,228 @@
+"""`distill` from end to end, and its student as a teacher and as a GGUF in real llama.cpp."""
+
+import csv
+import json
+import shlex
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from alambique import api
+from alambique.backends.llama_server import llama_server
+from alambique.distill import run as stages
+from alambique.errors import InputError
+from alambique.students.choosing import choose_student, settings_for
+from alambique.task.example import read_examples
+from alambique.teacher.labeller import shape_of
+from tests.commands import alambique, refused, sets, summary_of
+from tests.corpora import SUBJECTS, write_rows
+from tests.stand_in_teacher import answered, extracted, sentences, stand_in_teacher
+
+TEXTS = sentences(520)
+OWN, UNLABELLED, NEW = TEXTS[:100], TEXTS[100:500], TEXTS[500:]
+TINY = "--size", 1e5, *sets("train.batch=2", "train.precision=fp32", "data.swap=0", "optimizer.muon_lr=0.02")
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def commands_in(printed):
+    return [shlex.split(line)[2:] for line in printed.splitlines() if line.startswith("$ alambique")]
+
+
+@pytest.fixture(scope="module")
+def distilled(tmp_path_factory):
+    """A finished job whose teacher has gone. Its input is a spreadsheet in which only some rows have answers."""
+    folder = tmp_path_factory.mktemp("distilled")
+    with (folder / "frases.csv").open("w", newline="", encoding="utf-8") as file:
+        rows = [*((text, extracted(text)) for text in OWN), *((text, "") for text in UNLABELLED)]
+        csv.writer(file, delimiter=";").writerows([("Frase", "Extração"), *rows])
+    columns = "--column", "prompt=Frase", "--column", "completion=Extração"
+    with stand_in_teacher() as teacher:
+        command = "distill", "--data", folder / "frases.csv", *columns, "--teacher", teacher.url, *TINY
+        command = *command, *sets("budget.steps=200"), "--out", folder / "Meu aluno"
+        outcome = alambique(*command, "--json")
+    return command, outcome, teacher
+
+
+def test_the_student_is_scored_beside_its_teacher_on_labels_that_neither_saw(distilled):
+    command, outcome, teacher = distilled
+    result, out = outcome.json, command[-1]
+    test, train = ({row["prompt"] for row in rows_of(out / name)} for name in ("test.jsonl", "train.jsonl"))
+    shown = {message["content"] for message in teacher.requests[0]["messages"][:-1]}
+    assert len(test) == 50 and test <= set(OWN) - shown and train == {*OWN, *UNLABELLED} - test
+    assert (result["kind"], result["scored_on"], result["teacher"]["score"]) == ("json", "labels", 1.0)
+    assert result["student"]["score"] >= 0.95 and result["good_enough"] and result["student"]["parameters"] <= 1e5
+    assert len(set(teacher.asked())) == len(teacher.requests)
+    assert json.loads((out / "release" / "schema.json").read_bytes())["required"] == ["quem", "onde"]
+
+
+def test_each_printed_command_does_its_stage_and_the_job_needs_its_teacher_no_more(distilled):
+    command, outcome, _ = distilled
+    label, train, evaluate, release = commands_in(outcome.err)
+    assert (label[0], release[0]) == ("label", "release") and "already ended" in alambique(*train).err
+    assert alambique(*evaluate, "--json").json["results"][0]["accuracy"] == outcome.json["student"]["score"]
+    assert alambique(*command, "--json").json == outcome.json
+    assert "neither model saw" in alambique(*command).out
+    assert "another --minutes" in refused(*command, "--minutes", 3)
+    assert "another --teacher" in refused(*command, "--teacher", command[-1] / "student")
+    assert "another --api-model" in refused(*command, "--api-model", "larger")
+
+
+def test_confidence_is_the_probability_that_transformers_gives_the_answer(distilled):
+    run = distilled[0][-1] / "student"
+    network, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(run / "model"),
+        AutoTokenizer.from_pretrained(run / "model"),
+    )
+    texts = [*NEW[:3], "Quem?"]
+    for text, answer in zip(texts, api.load(run).answer(texts, max_tokens=60), strict=True):
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        written = network.generate(ids, max_new_tokens=60, output_logits=True, return_dict_in_generate=True)
+        assert answer.text == tokenizer.decode(written.sequences[0, ids.shape[1] :], skip_special_tokens=True)
+        ended = written.sequences[0, -1] == tokenizer.eos_token_id  # An answer that was cut off has no confidence.
+        assert ended or text not in NEW
+        probability = torch.cat(written.logits).softmax(1).amax(1).prod().item()
+        assert answer.confidence == pytest.approx(probability if ended else 0, rel=1e-3)
+
+
+def test_the_released_file_answers_in_llama_cpp_as_a_file_and_as_an_api(distilled, llama_cpp, tmp_path):
+    out, gguf = distilled[0][-1], distilled[1].json["student"]["file"]
+    rows = [row | {"id": n} for n, row in enumerate(answered(NEW))]
+    rows[0]["completion"] = json.dumps(json.loads(rows[0]["completion"]) | {"quem": "ninguém"})
+    options = "--answers", write_rows(tmp_path / "new.jsonl", rows), "--predictions", tmp_path / "got.csv", "--json"
+    (result,) = alambique("eval", gguf, "--against", out / "student", *options).json["results"]
+    assert result["fields"] == {"quem": 0.95, "onde": 1.0} and result["against"]["difference"] == 0
+    with (tmp_path / "got.csv").open(encoding="utf-8", newline="") as file:
+        got = list(csv.DictReader(file))
+    assert [(row["id"], row["got"], row["correct"]) for row in got[:2]] == [
+        ("0", extracted(NEW[0]), "false"),
+        ("1", extracted(NEW[1]), "true"),
+    ]
+    assert "needs a model's weights" in refused("eval", gguf, "--text", tmp_path / "new.jsonl")
+    with llama_server(out / "release" / gguf, 2, 256) as url:
+        api.label(url, data=[{"prompt": text} for text in NEW], out=tmp_path / "by-url.jsonl")
+    assert rows_of(tmp_path / "by-url.jsonl") == answered(NEW)
+
+
+def test_a_poor_student_is_called_so_and_an_interrupted_job_resumes(distilled, tmp_path, monkeypatch):
+    # The teacher was trained on the labelled rows, so only agreement with it can be measured.
+    teacher = distilled[0][-1] / "student"
+    seen = rows_of(distilled[0][-1] / "train.jsonl")[:30]
+    data = write_rows(tmp_path / "rows.jsonl", [*seen, *({"prompt": text} for text in sentences(600)[520:])])
+    command = "distill", "--data", data, "--teacher", teacher, *TINY, *sets("budget.steps=3"), "--out", tmp_path / "job"
+
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "release", interrupted)
+        assert alambique(*command, "--json", expect=75).json == {"status": "paused"}
+    train = (tmp_path / "job" / "train.jsonl").read_bytes()
+    (tmp_path / "job" / "train.jsonl").write_bytes(train[:500])
+    printed = alambique(*command).out
+    assert "agreement with the teacher" in printed and "not good enough" in printed and "training rows yet" in printed
+    assert (tmp_path / "job" / "train.jsonl").read_bytes() == train
+    assert [path.read_bytes() for path in (tmp_path / "job").glob("train-changed-*")] == [train[:500]]
+
+
+def test_a_size_that_is_given_after_a_failed_start_chooses_the_student_again(tmp_path, monkeypatch):
+    # Many labels occur once, so only their column says that they are labels.
+    rows = [{"text": text, "label": f"tema {n if n % 2 else 0}"} for n, text in enumerate(OWN[:40])]
+    command = "distill", "--data", write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "job"
+
+    def offline(*_, **__):
+        raise InputError("the encoder cannot be downloaded.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "train", offline)
+        assert "downloaded" in refused(*command)
+    result = alambique(*command, *TINY, *sets("budget.steps=2"), "--json").json
+    assert (result["recipe"], result["student"]["metric"]) == ("task-student", "accuracy")
+
+
+def test_labels_make_a_decision_model_that_teaches_itself_the_unlabelled_rows(bert, tmp_path):
+    def who(text):
+        return next(subject for subject in SUBJECTS if text.startswith(subject))
+
+    rows = [{"text": text, "label": who(text).upper() if n == 0 else who(text)} for n, text in enumerate(OWN)]
+    rows += [{"text": text, "label": None} for text in UNLABELLED[:60]]
+    overrides = {"budget.steps": 2, "train.batch": 4}
+    with pytest.MonkeyPatch.context() as patch:
+        # Exporting ONNX is slow, and has tests of its own.
+        patch.setattr(stages, "release", lambda run, **keywords: api.release(run, format="transformers", **keywords))
+        result = api.distill(data=rows, base=bert, out=tmp_path / "job", overrides=overrides)
+    train = rows_of(tmp_path / "job" / "train.jsonl")
+    assert summary_of(tmp_path / "job" / "student")["objective"] == "decision" and result["teacher"] is None
+    assert {row["label"] for row in train} == set(SUBJECTS) and result["rows"]["test"] == 20
+    assert 52 <= sum(row["text"] in UNLABELLED for row in train) < 60
+
+    # Labels may come to `distill` under any answer's name, so `eval` must find them there too.
+    test = rows_of(tmp_path / "job" / "test.jsonl")
+    for name in ("completion", "Saída"):
+        file = write_rows(tmp_path / "own.jsonl", [{"prompt": row["text"], name: row["label"]} for row in test])
+        scores = alambique("eval", tmp_path / "job" / "student", "--decisions", file, "--json").json["results"][0]
+        assert scores["accuracy"] == result["student"]["score"]
+
+
+def test_a_base_is_cut_to_the_size(distilled, tmp_path):
+    base = shutil.copytree(distilled[0][-1] / "student" / "model", tmp_path / "base")
+    result = api.distill(data=answered(OWN), base=base, size=2e4, out=tmp_path / "job", overrides={"budget.steps": 2})
+    assert result["student"]["parameters"] <= 2e4 < distilled[1].json["student"]["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "answers", "size", "recipe"),
+    [
+        (["Where is my order, and when will it arrive?"], ["delivery", "billing"], None, "dinah-mini"),
+        (["Onde está o meu pedido, e quando ele chega?"], ["entrega", "cobrança"], None, "dinah-multilingual"),
+        (["Onde está o meu pedido, e quando ele chega?"], ["entrega", "cobrança"], 2_000_000, "task-student"),
+        (["Where is my order?"], ['{"a": 1}', '{"a": 2}'], None, "task-student"),
+        (["Where is my order?"], [f"It left on day {n}." for n in range(30)], None, "task-student"),
+    ],
+)
+def test_the_kind_of_student_follows_the_data(tmp_path, texts, answers, size, recipe):
+    given = [{"prompt": f"{texts[0]} {n}", "completion": answers[n % len(answers)]} for n in range(30)]
+    rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", given)))
+    assert choose_student(rows, shape_of(rows), None, size).recipe == recipe
+
+
+@pytest.mark.parametrize(("minutes", "swap"), [(0.25, None), (1, 0.8)])
+def test_more_values_are_swapped_when_there_is_time_for_many_passes(tmp_path, minutes, swap):
+    rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", answered(TEXTS))))
+    student = choose_student(rows, shape_of(rows), None, None)
+    assert settings_for(student, rows, None, None, minutes).get("data.swap") == swap
+
+
+def test_long_rows_get_a_context_that_holds_them(tmp_path):
+    rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 " * 600, "completion": "{}"}])))
+    assert settings_for(choose_student(rows, shape_of(rows), None, None), rows, None, None, 10)["data.context"] >= 1202
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--version", "um"), "semantic version"),
+        (("--quant", "q3"), "unknown --quant"),
+        (("--size", 10), "at least 100,000"),
+        (("--set", "train.batch=0"), "train.batch"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_teacher_is_paid(tmp_path, flags, cause):
+    data = write_rows(tmp_path / "rows.jsonl", UNLABELLED)
+    with stand_in_teacher() as teacher:
+        assert cause in refused("distill", "--data", data, "--teacher", teacher.url, "--out", tmp_path / "job", *flags)
+    assert not teacher.requests and not (tmp_path / "job").exists()
+
+
+def test_rows_that_cannot_teach_are_refused(tmp_path):
+    def cause(rows, out=tmp_path / "job"):
+        return refused("distill", "--data", write_rows(tmp_path / "rows.jsonl", rows), "--out", out)
+
+    assert "Give --teacher" in cause(UNLABELLED)
+    assert "at least 20 different rows" in cause(answered(OWN[:5] * 10))
+    assert "own options" in cause([{"text": text, "options": ["a", "b"], "label": "a"} for text in OWN])
+    assert "Nothing is overwritten" in cause(answered(OWN), tmp_path)
