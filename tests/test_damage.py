@@ -135,7 +135,7 @@ def test_the_cache(work, data, tiny_recipe, trained, monkeypatch):
         )
 
     commands = [training("plain"), training("taught", "--teacher", trained, *sets("distill.cache=true"))]
-    alambique(*commands[0][0])  # This loads the kernels, whose damage tests/models/test_fast.py covers.
+    alambique(*commands[0][0])  # This loads the kernels, whose damage tests/kernels/test_fast.py covers.
     shutil.rmtree(work)
     monkeypatch.setenv("ALAMBIQUE_CACHE", str(work / "cache"))
     for arguments, _ in commands:

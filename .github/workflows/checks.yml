@@ -64,5 +64,5 @@ jobs:
       - run: python benchmarks/accelerator.py --device cpu --small
       - run: >-
           python -m pytest -m 'not outside' tests/api/test_page.py tests/api/test_notebook.py tests/muon tests/schedules
-          tests/stored tests/distill/test_distillation.py tests/models/test_blocks.py tests/models/test_devices.py
+          tests/stored tests/logits/test_distillation.py tests/kernels/test_blocks.py tests/kernels/test_devices.py
           tests/trainer/test_clock.py tests/trainer/test_loss.py tests/trainer/test_memory.py

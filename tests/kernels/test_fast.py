@@ -234,7 +234,7 @@ import torch
 from alambique.kernels.devices import choose_precision
 from alambique.kernels.fast import int16, kernels
 from alambique.kernels.frozen.int8 import has_onednn_int8
-from tests.models.test_fast import assert_same_step, twins
+from tests.kernels.test_fast import assert_same_step, twins
 assert kernels.kernels_in_use() and kernels._target() == []
 assert choose_precision(torch.device("cpu")) == "fp32" and not has_onednn_int8()
 torch.manual_seed(0)
