@@ -16,10 +16,10 @@ from alambique.evals.overlap import telltale
 from alambique.files import fingerprint, write_text
 from alambique.formatting import counted, json_lines
 from alambique.models.resolve import ModelRef
-from alambique.task.example import Example
+from alambique.task.example import Example, read_rows_by_flag
 from alambique.task.spec import AnswerShape
 from alambique.teacher.labeller import Labeller, shape_of
-from alambique.teacher.labelling import check_teacher, label_rows, read_rows_by_flag
+from alambique.teacher.labelling import check_teacher, label_rows
 
 FEWEST_ROWS = 20
 FEWEST_TEST_ROWS = 20  # With fewer of the user's labels than this, agreement on many rows says more.

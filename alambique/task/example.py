@@ -1,6 +1,7 @@
 """Read a task's examples: each input, with its answer and that answer's origin where it has one."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -9,6 +10,7 @@ from alambique.data.files.tables import is_heading
 from alambique.data.rows.cells import written
 from alambique.data.rows.columns import ANSWER, CLASS, LABEL, is_header
 from alambique.data.rows.documents import is_unwanted, to_question
+from alambique.data.rows.labels import first_combined, join_spellings
 from alambique.data.rows.source import Row, exam_rows
 from alambique.task.prompts import Prompt
 
@@ -27,6 +29,28 @@ class Example:
 def read_examples(spec: str, columns: Named | None = None) -> list[Example]:
     """Return every row of a file, whether or not it has an answer."""
     return exam_rows(spec, columns, partial(is_header, named=columns, asking=True), _example, purpose="train")
+
+
+def read_rows_by_flag(
+    specs: Mapping[str, Sequence[str]], columns: Mapping[str, str] | None
+) -> dict[str, list[Example]]:
+    """Read the files of each flag, with every label in one spelling. Only the rows of --data may lack an answer."""
+    found = {flag: [row for spec in paths for row in read_examples(spec, columns)] for flag, paths in specs.items()}
+    for flag, rows in found.items():
+        for row in rows if flag != "--data" else ():
+            with row.row.blamed():
+                if row.answer is None:
+                    raise ValueError(f"{flag} takes rows with answers, and this has none. Add a completion or a label.")
+    labelled = [row for rows in found.values() for row in rows if row.answer_role == "label"]
+    labels = [row.answer or "" for row in labelled]
+    if combined := first_combined(labels):
+        with labelled[labels.index(combined[0])].row.blamed():
+            raise combined[1]
+    spellings = join_spellings(labels, str(labelled[0].row.file)) if labelled else {}
+    return {
+        flag: [replace(row, answer=spellings[row.answer]) if row.answer in spellings else row for row in rows]
+        for flag, rows in found.items()
+    }
 
 
 def _example(row: Row) -> Example:

@@ -12,11 +12,10 @@ from typing import Any
 from alambique.backends.answerers import decides, open_answerer
 from alambique.data.files.finding import is_unicode
 from alambique.data.files.header import plain_name
-from alambique.data.rows.labels import first_combined, join_spellings
 from alambique.errors import AlambiqueError, InputError
 from alambique.files import fingerprint, write_text
 from alambique.formatting import counted
-from alambique.task.example import Example, read_examples
+from alambique.task.example import Example, read_rows_by_flag
 from alambique.task.metrics import grade, score_in_words, summarise
 from alambique.teacher.journal import open_journal
 from alambique.teacher.labeller import Labeller, Reading, TeacherPrompt
@@ -33,28 +32,6 @@ class TeacherOptions:
     system: str | None = None
     api_model: str | None = None
     device: str = "auto"
-
-
-def read_rows_by_flag(
-    specs: Mapping[str, Sequence[str]], columns: Mapping[str, str] | None
-) -> dict[str, list[Example]]:
-    """Read the files of each flag, with every label in one spelling. Only the rows of --data may lack an answer."""
-    found = {flag: [row for spec in paths for row in read_examples(spec, columns)] for flag, paths in specs.items()}
-    for flag, rows in found.items():
-        for row in rows if flag != "--data" else ():
-            with row.row.blamed():
-                if row.answer is None:
-                    raise ValueError(f"{flag} takes rows with answers, and this has none. Add a completion or a label.")
-    labelled = [row for rows in found.values() for row in rows if row.answer_role == "label"]
-    labels = [row.answer or "" for row in labelled]
-    if combined := first_combined(labels):
-        with labelled[labels.index(combined[0])].row.blamed():
-            raise combined[1]
-    spellings = join_spellings(labels, str(labelled[0].row.file)) if labelled else {}
-    return {
-        flag: [replace(row, answer=spellings[row.answer]) if row.answer in spellings else row for row in rows]
-        for flag, rows in found.items()
-    }
 
 
 def label(
