@@ -42,6 +42,18 @@ def data_paths(data: Data) -> list[str]:
     return [str(_store(_rows(data)))]
 
 
+def required_paths(data: Data) -> list[str]:
+    if not (paths := data_paths(data)):
+        raise InputError("no data. Give --data PATH.")
+    return paths
+
+
+def whole_number(value: float | None, name: str) -> int | None:
+    if value is not None and not (1 <= value <= 1e15 and value == int(value)):
+        raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number above zero, such as 4 or 5e6.")
+    return None if value is None else int(value)
+
+
 def data_path(data: Data, keyword: str) -> str | None:
     paths = data_paths(data)
     if len(paths) > 1:

@@ -1,4 +1,4 @@
-"""Label rows, shrink a model, and do the whole job of distilling, from Python."""
+"""Shrink a model, and do the whole job of distilling, from Python."""
 
 import math
 import os
@@ -6,35 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from alambique.api.arguments import Data, Location, data_paths, location
+from alambique.api.arguments import Data, Location, data_paths, location, required_paths, whole_number
 from alambique.api.messages import showing_messages
 from alambique.errors import InputError
 from alambique.runs.launch import clock_start, processes
-
-
-@showing_messages()
-def label(
-    teacher: Location,
-    *,
-    data: Data,
-    out: Location,
-    examples: Data = None,
-    system: str | None = None,
-    api_model: str | None = None,
-    limit: int | None = None,
-    columns: Mapping[str, str] | None = None,
-    device: str = "auto",
-) -> dict[str, Any]:
-    """Have a teacher answer the rows, write them to the .jsonl file `out`, and return what `label --json` prints.
-
-    The teacher is a model, a .gguf file or the URL of an OpenAI-compatible API. The same call resumes the work.
-    """
-    from alambique.teacher.labelling import TeacherOptions
-    from alambique.teacher.labelling import label as run_label
-
-    options = TeacherOptions(os.fspath(teacher), system, api_model, device)
-    most = _count(limit, "limit")
-    return run_label(options, _required(data), Path(out), data_paths(examples), most, columns or None)
 
 
 @showing_messages()
@@ -56,11 +31,11 @@ def shrink(
     from alambique.shrink.run import shrink as run_shrink
 
     given = {"layers": layers, "hidden": hidden, "ffn": ffn, "kv_heads": kv_heads}
-    sizes = {key: count for key, value in given.items() if (count := _count(value, key))}
+    sizes = {key: count for key, value in given.items() if (count := whole_number(value, key))}
     if bool(sizes) == (size is not None):
         raise InputError("give either --size, or some of --layers, --hidden, --ffn and --kv-heads.")
-    wanted = _count(size, "size") or sizes
-    return run_shrink(resolve(os.fspath(model)), _required(data), Path(out), wanted, columns or None, device)
+    wanted = whole_number(size, "size") or sizes
+    return run_shrink(resolve(os.fspath(model)), required_paths(data), Path(out), wanted, columns or None, device)
 
 
 @showing_messages()
@@ -98,20 +73,8 @@ def distill(
     if processes() > 1:
         raise InputError("distill runs in one process. Start it without a launcher.")
     options = DistillOptions(
-        _required(data), data_paths(examples), data_paths(valid), location(teacher), location(base),
-        _count(size, "size"), minutes, system, api_model, quant and quant.lower(), version, dict(columns or {}),
+        required_paths(data), data_paths(examples), data_paths(valid), location(teacher), location(base),
+        whole_number(size, "size"), minutes, system, api_model, quant and quant.lower(), version, dict(columns or {}),
         device, {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (overrides or {}).items()},
     )  # fmt: skip
     return run_stages(options, Path(out), started)
-
-
-def _required(data: Data) -> list[str]:
-    if not (paths := data_paths(data)):
-        raise InputError("no data. Give --data PATH.")
-    return paths
-
-
-def _count(value: float | None, name: str) -> int | None:
-    if value is not None and not (1 <= value <= 1e15 and value == int(value)):
-        raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number above zero, such as 4 or 5e6.")
-    return None if value is None else int(value)

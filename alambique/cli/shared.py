@@ -2,14 +2,17 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from alambique.errors import PAUSED_EXIT_CODE
 from alambique.runs.launch import is_main
+
+Result = dict[str, Any]
 
 
 @dataclass
@@ -53,6 +56,24 @@ def show(context: typer.Context, result: dict[str, Any], as_json: bool, lines: I
     invocation.result = result
     if is_main():
         typer.echo(json.dumps(result) if as_json else "\n".join(lines), err=invocation.nested)
+
+
+def resumable(
+    context: typer.Context, as_json: bool, work: Callable[[], Result], lines: Callable[[Result], Any]
+) -> None:
+    """Do the work and print its result, or exit as paused if a signal stops it."""
+    from alambique.runs.signals import on_stop_signals
+
+    def stop(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    try:
+        with on_stop_signals(stop):
+            result = work()
+    except KeyboardInterrupt:
+        show(context, {"status": "paused"}, as_json, ["Paused, and nothing is lost. The same command goes on."])
+        raise typer.Exit(PAUSED_EXIT_CODE) from None
+    show(context, {"status": "finished"} | result, as_json, lines(result))
 
 
 def named_columns(pairs: list[str] | None) -> dict[str, str]:

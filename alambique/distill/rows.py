@@ -181,7 +181,7 @@ def _without(rows: Iterable[Example], others: Collection[Example]) -> list[Examp
 
 def _unseen(rows: Sequence[Example], teaching: Labeller) -> list[Example]:
     """Return the rows that the teacher was neither shown as examples nor, as far as is known, trained on."""
-    shown = set(map(_key, teaching.briefing.shots))
+    shown = set(map(_key, teaching.prompt.shots))
     teacher = teaching.teacher
     texts = [row.prompt.text if decides(teacher) else telltale(row.prompt.text, row.answer or "") for row in rows]
     leaks = find_leaks(model, [[text] for text in texts]) if (model := local_model(teacher)) else [None] * len(rows)

@@ -93,8 +93,8 @@ def _choose_shots(examples: Sequence[Example], shape: AnswerShape) -> list[Examp
 class Labeller:
     """Puts prompts to a teacher through a journal, so that each is paid for once."""
 
-    def __init__(self, teacher: Answerer, briefing: TeacherPrompt, journal: Journal) -> None:
-        self.teacher, self.briefing, self.journal = teacher, briefing, journal
+    def __init__(self, teacher: Answerer, prompt: TeacherPrompt, journal: Journal) -> None:
+        self.teacher, self.prompt, self.journal = teacher, prompt, journal
         self.asked = self.prompt_tokens = self.completion_tokens = 0
         self.seconds = 0.0
 
@@ -118,13 +118,13 @@ class Labeller:
         if missing := self.unanswered(prompts):
             self.teacher.prepare()
             self._ask(missing)
-        return [self.briefing.read(self.journal.replies[_key(prompt)]) for prompt in prompts]
+        return [self.prompt.read(self.journal.replies[_key(prompt)]) for prompt in prompts]
 
     def _ask(self, missing: dict[str, Prompt]) -> None:
-        briefing, keys, held = self.briefing, list(missing), dict[str, Reply]()
-        questions = list(map(briefing.question, missing.values()))
+        told, keys, held = self.prompt, list(missing), dict[str, Reply]()
+        questions = list(map(told.question, missing.values()))
         started = shown_at = time.monotonic()
-        replies = self.teacher.answer(questions, briefing.max_tokens, briefing.shape.reply_schema)
+        replies = self.teacher.answer(questions, told.max_tokens, told.shape.reply_schema)
         for done, (index, reply) in enumerate(replies, 1):
             # Refusals before the first answer may come from a wrong setting, and must not stick to their rows.
             held[keys[index]] = reply

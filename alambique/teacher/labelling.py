@@ -60,30 +60,28 @@ def open_labeller(options: TeacherOptions, examples: Sequence[Example], out: Pat
         raise InputError("--system is not valid UTF-8. Set the terminal's encoding to UTF-8.")
     labels = sorted({row.answer or "" for row in examples})
     with closing(open_answerer(options.spec, options.api_model, options.device, labels)) as teacher:
-        briefing = TeacherPrompt(teacher, examples, options.system)
-        shots = [(row.prompt.text, row.answer) for row in briefing.shots]
+        told = TeacherPrompt(teacher, examples, options.system)
+        shots = [(row.prompt.text, row.answer) for row in told.shots]
         settings = {
             "teacher": teacher.identity,
             "--system": options.system,
-            "--examples": fingerprint([shots, briefing.system]) if teacher.chats else None,
+            "--examples": fingerprint([shots, told.system]) if teacher.chats else None,
         }
         with open_journal(out, settings) as journal:
-            yield Labeller(teacher, briefing, journal)
+            yield Labeller(teacher, told, journal)
 
 
 def check_teacher(teaching: Labeller, examples: Sequence[Example]) -> dict[str, Any] | None:
     """Score the teacher on examples that it was not shown, before the other rows are paid for."""
-    briefing = teaching.briefing
-    shown = {row.prompt.text for row in briefing.shots}
+    told = teaching.prompt
+    shown = {row.prompt.text for row in told.shots}
     unseen = (row for row in examples if row.prompt.text not in shown)
     if not (rows := sorted(unseen, key=lambda row: fingerprint(row.prompt.text))[:CHECKED_EXAMPLES]):
         return None
     taught = teaching.ask([row.prompt for row in rows])
     if len(rows) >= 5:
         _check_some_usable(taught)
-    result = summarise(
-        *grade(briefing.shape.kind, [each.answer for each in taught], [row.answer or "" for row in rows])
-    )
+    result = summarise(*grade(told.shape.kind, [each.answer for each in taught], [row.answer or "" for row in rows]))
     log.info(
         "On %s that it was not shown, the teacher scores %s.", counted(len(rows), "example"), score_in_words(result)
     )

@@ -10,5 +10,5 @@ from alambique.teacher.labeller import TeacherPrompt
     ("written", "answer"), [("<think>\nTwo and five.\n</think>\n\nSeven.", "Seven."), ("<think>Hm.</think>\n", None)]
 )
 def test_reasoning_is_no_part_of_a_local_teachers_answer(written, answer):
-    briefing = TeacherPrompt(SimpleNamespace(chats=True), [], None)
-    assert briefing.read(Reply(written, True)).answer == answer
+    prompt = TeacherPrompt(SimpleNamespace(chats=True), [], None)
+    assert prompt.read(Reply(written, True)).answer == answer
