@@ -46,7 +46,7 @@ def evaluate(
     limit: Annotated[int | None, Option(min=1, max=10**15, metavar="N", help="Score the first N items only.")] = None,
     save: Annotated[bool, Option("--save", help="Add the results to the run, and so to its card.")] = False,
     predictions: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each row's input, expected and actual answer (.jsonl or .csv).")
+        Path | None, Option(metavar="FILE", help="Write each row's input and answers (.jsonl, .csv or .xlsx).")
     ] = None,
     api_model: ApiModel = None,
     columns: Columns = None,

@@ -15,7 +15,20 @@ from typer import Context, Option
 
 from alambique import __version__
 from alambique.api.messages import showing_messages
-from alambique.cli import decide, distill, evaluate, generate, label, release, report, serve, tokenizer, train, vocab
+from alambique.cli import (
+    decide,
+    distill,
+    evaluate,
+    generate,
+    label,
+    predict,
+    release,
+    report,
+    serve,
+    tokenizer,
+    train,
+    vocab,
+)
 from alambique.cli.process import collect_rarely, keep_freed_memory, prepare_streams
 from alambique.cli.shared import Device, Invocation, Json, one_line, positive, show
 from alambique.errors import AlambiqueError
@@ -72,7 +85,7 @@ def demo(
     show(context, result, as_json, lines)
 
 
-for group in (distill, label, tokenizer, train, vocab, generate, evaluate, report, serve, decide, release):
+for group in (distill, predict, label, tokenizer, train, vocab, generate, evaluate, report, serve, decide, release):
     app.add_typer(group.commands)
 
 

@@ -1,7 +1,5 @@
 """Keep what a model answered to each item, so that its errors can be counted by kind and read one by one."""
 
-import csv
-import io
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alambique.errors import InputError
-from alambique.files import nearest_existing, write_text
-from alambique.formatting import json_lines
+from alambique.data.files.writing import check_rows_file, write_rows
 from alambique.task.matching import first_json
 
 OWN_COLUMNS = ("input", "expected", "got", "correct")
@@ -86,18 +82,7 @@ def _flatten(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 def check_predictions_file(path: Path) -> None:
     """Refuse, before any model runs, a file that cannot be written or that holds something else."""
-    if path.suffix.lower() not in (".jsonl", ".csv"):
-        raise InputError(f"--predictions {path}: give a name that ends in .jsonl or .csv.")
-    if path.is_dir() or not nearest_existing(path.parent).is_dir():
-        raise InputError(f"--predictions {path}: a file cannot be written there. Choose another name.")
-    if path.exists():
-        with path.open("rb") as file:
-            start = file.read(64).removeprefix(b"\xef\xbb\xbf")
-            is_ours = start.startswith(",".join(OWN_COLUMNS).encode()) or (
-                start.startswith(b'{"input": ') and b', "got": ' in start + file.readline()
-            )
-        if start and not is_ours:
-            raise InputError(f"{path} exists and holds no predictions, so it is not overwritten. Choose another name.")
+    check_rows_file(path, "--predictions", OWN_COLUMNS)
 
 
 def write_predictions(path: Path, predictions: Mapping[str, Sequence[Prediction]]) -> None:
@@ -113,18 +98,4 @@ def write_predictions(path: Path, predictions: Mapping[str, Sequence[Prediction]
                 if key not in row or not (isinstance(value, str) and value.strip() in repeats):
                     row[f"source_{key}" if key in row else key] = value
             rows.append(row)
-    if path.suffix.lower() == ".jsonl":
-        write_text(path, json_lines(rows))
-        return
-    text = io.StringIO()
-    names = list(dict.fromkeys([*OWN_COLUMNS, *(name for row in rows for name in row)]))
-    csv.writer(text).writerows([map(_cell, names), *([_cell(row.get(name)) for name in names] for row in rows)])
-    write_text(path, text.getvalue())
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    # A spreadsheet would run such text as a formula, and an apostrophe keeps it text.
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula and value.strip("+-0123456789., ") else value
+    write_rows(path, rows, OWN_COLUMNS)

@@ -28,7 +28,7 @@ class Example:
 
 def read_examples(spec: str, columns: Named | None = None) -> list[Example]:
     """Return every row of a file, whether or not it has an answer."""
-    return exam_rows(spec, columns, partial(is_header, named=columns, asking=True), _example, purpose="train")
+    return exam_rows(spec, columns, partial(is_header, named=columns, asking=True), example_of, purpose="train")
 
 
 def read_rows_by_flag(
@@ -53,7 +53,7 @@ def read_rows_by_flag(
     }
 
 
-def _example(row: Row) -> Example:
+def example_of(row: Row) -> Example:
     if len(row.fields) == 1 and not is_heading(name := next(iter(row.fields))):
         raise ValueError(f'the header {name!r:.60} looks like a row. Put a line that says "text" above it.')
     _, answers = to_question(row.fields, row.named, row.usage)

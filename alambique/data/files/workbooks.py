@@ -52,6 +52,12 @@ def _cells(sheet: Any) -> Iterator[Any]:
         yield from batch
 
 
+def stored_cells(file: DataFile) -> Iterator[Any]:
+    """Yield each row's cells with their types. A formula gives its stored result."""
+    with _opened(file, computed=True) as workbook:
+        yield from _cells(workbook[file.sheet])
+
+
 def with_sheet(file: DataFile) -> DataFile:
     """Return the file with the exact name of its sheet, by default the first visible one that holds anything."""
     with _opened(replace(file, sheet=None)) as workbook:

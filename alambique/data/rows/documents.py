@@ -84,6 +84,10 @@ class Document:
         return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8])
 
 
+class EmptyPrompt(ValueError):
+    """The row asks nothing."""
+
+
 class Unwanted(Exception):
     """The row is marked as one not to learn."""
 
@@ -132,7 +136,7 @@ def to_question(row: dict[str, Any], named: Named | None, usage: Usage | None = 
         calls = [call["function"] for call in last.get("tool_calls", ())]
         answers = [last["content"] or written(calls[0] if len(calls) == 1 else calls or None, "tool_calls"), *others]
     if not any(message["role"] == "user" and message["content"] for message in messages):
-        raise ValueError("its prompt is empty. Fix or remove the row.")
+        raise EmptyPrompt("its prompt is empty. Fix or remove the row.")
     asked = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
     return Document.of(asked, kind, _variables(cells)), [answer for answer in answers if answer.strip()]
 

@@ -1,0 +1,129 @@
+"""Have a student answer a file of rows, and write each row back with its prediction."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from alambique.api.arguments import Data, Location, data_paths
+from alambique.api.messages import showing_messages
+from alambique.errors import InputError
+from alambique.formatting import counted
+from alambique.runtime.prediction import Prediction, Predictor
+
+if TYPE_CHECKING:
+    from alambique.data.rows.source import Row
+
+OWN_COLUMNS = ("prediction", "confidence", "sure")
+BATCH_ROWS = 256
+
+log = logging.getLogger(__name__)
+
+
+@showing_messages()
+def predict(
+    model: Location, *, data: Data, out: Location, columns: Mapping[str, str] | None = None, device: str = "auto"
+) -> dict[str, Any]:
+    """Answer every row, write them to the .jsonl, .csv or .xlsx file `out`, and return what `predict --json` prints.
+
+    A row that cannot be answered, such as an empty one, stays in its place, with the cause under `error`.
+    """
+    from alambique.data.files.writing import check_rows_file, write_rows
+    from alambique.data.rows.typed import typed_fields
+
+    spec, path = os.fspath(model), Path(out)
+    check_rows_file(path, "--out", OWN_COLUMNS)
+    rows, inputs = _read(data_paths(data), columns)
+    if path.exists() and any(path.samefile(file.path) for file in {row.file for row in rows}):
+        raise InputError(f"--out {path} is also the data, and is not overwritten. Choose another name.")
+
+    from alambique.students.loading import open_predictor
+
+    with open_predictor(spec, device) as predictor:
+        results = list(_predict_all(predictor, inputs))
+    write_rows(path, *_output(list(typed_fields(rows)), results, path.suffix.lower() != ".jsonl"))
+    failed = [(row, result) for row, result in zip(rows, results, strict=True) if isinstance(result, ValueError)]
+    if failed:
+        row, cause = failed[0]
+        log.warning(
+            "Not answered: %s. The first is %s, %s: %s", counted(len(failed), "row"), row.file, row.place, cause
+        )
+    sure = sum(isinstance(result, Prediction) and result.sure for result in results)
+    return {"out": str(path), "rows": len(rows), "sure": sure, "unanswered": len(failed)}
+
+
+def _read(paths: list[str], columns: Mapping[str, str] | None) -> "tuple[list[Row], list[str | ValueError]]":
+    """Return the rows, and for each the student's input or why it has none."""
+    from alambique.data.rows.columns import is_header
+    from alambique.data.rows.documents import EmptyPrompt
+    from alambique.data.rows.source import exam_rows
+    from alambique.task.example import example_of
+
+    def with_input(row: "Row") -> "tuple[Row, str | ValueError]":
+        try:
+            return row, example_of(row).prompt.text
+        except EmptyPrompt:
+            return row, ValueError("the input is empty.")
+
+    if not paths:
+        raise InputError("no data. Give --data PATH.")
+    known = partial(is_header, named=columns, asking=True)
+    found = [pair for path in paths for pair in exam_rows(path, columns, known, with_input)]
+    return [row for row, _ in found], [text for _, text in found]
+
+
+def _predict_all(predictor: Predictor, inputs: Sequence[str | ValueError]) -> Iterator[Prediction | ValueError]:
+    from alambique.models.progress import Progress
+
+    progress = Progress(len(inputs), "rows")
+    for start in range(0, len(inputs), BATCH_ROWS):
+        batch = inputs[start : start + BATCH_ROWS]
+        answers = iter(_predict_batch(predictor, [text for text in batch if isinstance(text, str)]))
+        yield from (next(answers) if isinstance(text, str) else text for text in batch)
+        progress.advance(len(batch))
+
+
+def _predict_batch(predictor: Predictor, texts: list[str]) -> list[Prediction | ValueError]:
+    """Answer the texts together. One that is refused fails the batch, which is then halved until it stands alone."""
+    try:
+        return list(predictor.predict(texts)) if texts else []
+    except ValueError as error:
+        if len(texts) == 1:
+            return [error]
+    half = len(texts) // 2
+    return _predict_batch(predictor, texts[:half]) + _predict_batch(predictor, texts[half:])
+
+
+def _output(
+    sources: list[dict[str, Any]], results: list[Prediction | ValueError], is_table: bool
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the rows to write, and their columns in order. A source's column that has a name of ours is renamed."""
+    points = any(isinstance(result, Prediction) and result.spans for result in results)
+    added = [_added(result, is_table, points) for result in results]
+    ours = list(dict.fromkeys(name for row in added for name in row))
+    ours = list(dict.fromkeys(([name for name in ours if name.startswith("prediction")] or ["prediction"]) + ours))
+    theirs = {name: name for row in sources for name in row}
+    for name in theirs:
+        while theirs[name] in ours or (theirs[name] != name and theirs[name] in theirs):
+            theirs[name] = f"source_{theirs[name]}"
+    rows = [{theirs[name]: cell for name, cell in row.items()} | more for row, more in zip(sources, added, strict=True)]
+    return rows, [*theirs.values(), *ours]
+
+
+def _added(result: Prediction | ValueError, is_table: bool, points: bool) -> dict[str, Any]:
+    if isinstance(result, ValueError):
+        return ({} if is_table else {"prediction": None}) | {"confidence": 0.0, "sure": False, "error": str(result)}
+    added = dict(_flattened("prediction", result.value)) if is_table else {"prediction": result.value}
+    added |= {"confidence": round(result.confidence, 6), "sure": bool(result.sure)}
+    return added | ({"spans": [asdict(span) for span in result.spans]} if points else {})
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flattened(f"{name}.{key}", inner)
+    else:
+        yield name, value
