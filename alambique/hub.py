@@ -35,6 +35,7 @@ DATASET = re.compile(
 # A list of what is wanted, not of what is not: no pickle and no code can slip through.
 DESCRIPTION = re.compile(
     r"((generation_|adapter_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(frame|verdict|confidence)\.json"  # These say how a student of `distill` is asked and trusted.
     r"|model\.safetensors\.index\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|(vocab|merges)\.txt"
     r"|chat_template\.jinja|(?i:(README|NOTICE|COPYING|(MODEL[-_])?LICEN[CS]E([-_]\w+)?)(\.md|\.txt|\.rst)?)"
 )

@@ -16,6 +16,7 @@ from alambique.runtime.prediction import Prediction, Predictor
 
 if TYPE_CHECKING:
     from alambique.data.rows.source import Row
+    from alambique.task.frame import Frame
 
 OWN_COLUMNS = ("prediction", "confidence", "sure")
 BATCH_ROWS = 256
@@ -33,10 +34,12 @@ def predict(
     """
     from alambique.data.files.writing import check_rows_file, write_rows
     from alambique.data.rows.typed import typed_fields
+    from alambique.serve.weights import home_of
+    from alambique.task.frame import Frame
 
     spec, path = os.fspath(model), Path(out)
     check_rows_file(path, "--out", OWN_COLUMNS)
-    rows, inputs = _read(data_paths(data), columns)
+    rows, inputs = _read(data_paths(data), columns, Frame.load(home_of(spec)))
     if path.exists() and any(path.samefile(file.path) for file in {row.file for row in rows}):
         raise InputError(f"--out {path} is also the data, and is not overwritten. Choose another name.")
 
@@ -55,18 +58,24 @@ def predict(
     return {"out": str(path), "rows": len(rows), "sure": sure, "unanswered": len(failed)}
 
 
-def _read(paths: list[str], columns: Mapping[str, str] | None) -> "tuple[list[Row], list[str | ValueError]]":
+def _read(
+    paths: list[str], columns: Mapping[str, str] | None, frame: "Frame"
+) -> "tuple[list[Row], list[str | ValueError]]":
     """Return the rows, and for each the student's input or why it has none."""
     from alambique.data.rows.columns import is_header
     from alambique.data.rows.documents import EmptyPrompt
+    from alambique.data.rows.logs import Unusable, asked_in, call_in
     from alambique.data.rows.source import exam_rows
     from alambique.task.example import example_of
+    from alambique.task.frame import OtherTask
 
     def with_input(row: "Row") -> "tuple[Row, str | ValueError]":
         try:
-            return row, example_of(row).prompt.text
+            return row, frame.read_example(example_of(asked_in(call) if (call := call_in(row)) else row))[0]
         except EmptyPrompt:
             return row, ValueError("the input is empty.")
+        except (OtherTask, Unusable) as cause:
+            return row, ValueError(f"the call is of another task ({cause}).")
 
     if not paths:
         raise InputError("no data. Give --data PATH.")

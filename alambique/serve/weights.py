@@ -27,6 +27,14 @@ class Served:
     chats: bool  # This says whether it has a chat template.
 
 
+def home_of(spec: str) -> Path:
+    """Return the folder that holds what `distill` wrote about a model: its run's, or its own."""
+    path = Path(os.path.abspath(os.path.expanduser(spec)))
+    if path.exists():
+        return path.parent if path.is_file() else path
+    return resolve(spec).folder
+
+
 def find_weights(spec: str) -> Path | ModelRef:
     """Return a GGUF, a model that can be exported, or a decision model. Nothing heavy is imported or downloaded."""
     path = Path(os.path.abspath(os.path.expanduser(spec)))

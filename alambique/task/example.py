@@ -11,6 +11,7 @@ from alambique.data.rows.cells import written
 from alambique.data.rows.columns import ANSWER, CLASS, LABEL, is_header
 from alambique.data.rows.documents import is_unwanted, to_question
 from alambique.data.rows.labels import first_combined, join_spellings
+from alambique.data.rows.logs import Call, call_in, conversations_of
 from alambique.data.rows.source import Row, exam_rows
 from alambique.task.prompts import Prompt
 
@@ -28,14 +29,29 @@ class Example:
 
 def read_examples(spec: str, columns: Named | None = None) -> list[Example]:
     """Return every row of a file, whether or not it has an answer."""
-    return exam_rows(spec, columns, partial(is_header, named=columns, asking=True), example_of, purpose="train")
+    return _read_together([spec], columns)
+
+
+def _read_together(specs: Sequence[str], columns: Named | None) -> list[Example]:
+    """Return the rows of several paths. Logged calls come last, since a Batch result may be in a later file."""
+    known = partial(is_header, named=columns, asking=True)
+    found = [
+        each
+        for spec in specs
+        for each in exam_rows(spec, columns, known, lambda row: call_in(row) or example_of(row), purpose="train")
+    ]
+    examples = [each for each in found if isinstance(each, Example)]
+    for row in conversations_of([each for each in found if isinstance(each, Call)]):
+        with row.blamed():
+            examples.append(replace(example_of(row), origin="teacher"))
+    return examples
 
 
 def read_rows_by_flag(
     specs: Mapping[str, Sequence[str]], columns: Mapping[str, str] | None
 ) -> dict[str, list[Example]]:
     """Read the files of each flag, with every label in one spelling. Only the rows of --data may lack an answer."""
-    found = {flag: [row for spec in paths for row in read_examples(spec, columns)] for flag, paths in specs.items()}
+    found = {flag: _read_together(paths, columns) for flag, paths in specs.items()}
     for flag, rows in found.items():
         for row in rows if flag != "--data" else ():
             with row.row.blamed():

@@ -134,7 +134,7 @@ def to_question(row: dict[str, Any], named: Named | None, usage: Usage | None = 
     if messages and messages[-1]["role"] == "assistant":
         last = messages.pop()
         calls = [call["function"] for call in last.get("tool_calls", ())]
-        answers = [last["content"] or written(calls[0] if len(calls) == 1 else calls or None, "tool_calls"), *others]
+        answers = [written(calls[0] if len(calls) == 1 else calls or None, "tool_calls") or last["content"], *others]
     if not any(message["role"] == "user" and message["content"] for message in messages):
         raise EmptyPrompt("its prompt is empty. Fix or remove the row.")
     asked = [{key: value for key, value in message.items() if key != "weight"} for message in messages]

@@ -30,6 +30,7 @@ PIECE_BYTES = 256 << 10
 MAX_PIECES = 4096
 MAX_JSON_CHARS = 256 << 20
 PACKED_EXPANSION = 2.7  # A byte of gzip or Parquet holds about this many bytes of text.
+SERVE_LOG_START = '{"alambique": '  # Each line of `serve --log` starts so, and a kill may cut one short.
 
 RENDERED = (
     "%s holds text with the marker %s, which is read as ordinary letters and not as a token. Give each conversation "
@@ -215,7 +216,9 @@ def _json_lines(piece: Piece, lines: Iterator[str]) -> Rows:
             try:
                 yield number, json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
-                raise _error_at(piece, number, _json_problem(error)) from error
+                if not line.startswith(SERVE_LOG_START):
+                    raise _error_at(piece, number, _json_problem(error)) from error
+                log.warning("%s: left out a call that `serve` was stopped in the middle of writing.", piece.file)
 
 
 def _json_problem(error: Exception) -> str:
