@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from alambique.config.schema import SHAPE_KEYS, Recipe, Role
+from alambique.config.schema import SHAPE_KEYS, Recipe, Role, joined_columns
 from alambique.errors import InputError
 
 Overrides = dict[str, Any]  # dotted key to value, applied in order
@@ -120,14 +120,13 @@ def apply(table: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
 
 
 def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
-    """Read the `ROLE=NAME` pairs of --column."""
-    columns: dict[str, str] = {}
+    """Read the `ROLE=NAME` pairs of --column. A role that is given several columns has them joined."""
+    columns: dict[str, list[str]] = {}
     for pair in pairs:
         role, _, name = (part.strip() for part in pair.partition("="))
         if role.lower() not in get_args(Role) or not name:
             raise InputError(
                 f"--column {pair:.80}: expected ROLE=NAME, where ROLE is one of {', '.join(get_args(Role))}."
             )
-        if columns.setdefault(role.lower(), name) != name:
-            raise InputError(f"--column gives the role {role} twice. Name one column for it.")
-    return columns
+        columns.setdefault(role.lower(), []).append(name)
+    return {role: joined_columns(names) for role, names in columns.items()}

@@ -15,6 +15,7 @@ TASK_KEYS = {
     "language": ("language",),
     "max_tokens": ("answers", "language"),
 }
+COLUMN_JOINER = " + "
 OWN_BASE = "base"  # as a gate's `against`: the model that the run starts from
 
 
@@ -24,6 +25,12 @@ def _whole(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def joined_columns(names: Any) -> Any:
+    """Return a list of columns as the one name, `A + B`, under which the readers join them."""
+    several = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return COLUMN_JOINER.join(dict.fromkeys(names)) if several else names
 
 
 def _checked_filter(text: str) -> str:
@@ -44,7 +51,8 @@ Frozen = Literal["exact", "int8"]
 Role = Literal[
     "text", "label", "prompt", "completion", "system", "context", "question", "options", "answer", "messages"
 ]
-Columns = dict[Role, Text]  # Each role maps to the name of the column that fills it.
+Columns = dict[Role, Annotated[Text, BeforeValidator(joined_columns)]]  # Each role maps to the column that fills it.
+Blank = Literal["auto", "none", "unanswered"]  # It says what a blank answer means.
 
 
 class Section(BaseModel):
@@ -110,6 +118,8 @@ class Data(Section):
     context: Annotated[Size, Field(ge=2)] = 512
     field: Text | None = None
     columns: Columns | None = None
+    blank: Blank = "auto"
+    join_labels: bool = True
     min_chars: Whole = 0
     pack: bool = False
     swap: Share = 0.0
@@ -232,6 +242,13 @@ class ExamSpec(Section):
     language: Text | None = None
     max_tokens: Size | None = None
     columns: Columns | None = None
+    blank: Blank | None = None
+    join_labels: bool | None = None
+
+    def read_like(self, data: Data) -> Self:
+        """Return the task, reading blanks and labels as a run's `data` does unless it says otherwise."""
+        join_labels = data.join_labels if self.join_labels is None else self.join_labels
+        return self.model_copy(update={"blank": self.blank or data.blank, "join_labels": join_labels})
 
     @model_validator(mode="after")
     def _keys_fit_the_task(self) -> Self:

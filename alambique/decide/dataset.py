@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from alambique.data.rows.corpus import Corpus
-from alambique.data.rows.labels import respellings
 from alambique.decide.fields import Row
 from alambique.decide.model import lay_out
 from alambique.decide.portable import Head, Layout, TooLong
@@ -19,7 +18,6 @@ from alambique.decide.rows import (
     labels_of,
     read_corpus,
     read_decisions,
-    respelled,
     with_options,
 )
 from alambique.errors import InputError
@@ -46,21 +44,28 @@ class Dataset:
 
 
 def prepare(
-    training: Sequence[Corpus], validation: Sequence[Corpus], layouts: Mapping[str, Layout], valid_tokens: int
+    training: Sequence[Corpus],
+    validation: Sequence[Corpus],
+    layouts: Mapping[str, Layout],
+    valid_tokens: int,
+    longer: str,
 ) -> Dataset:
-    """Return a run's rows. `layouts` has the model's first and then any teacher's, by what to call them."""
+    """Return a run's rows. `layouts` has the model's first and then any teacher's, by what to call them.
+
+    `longer` is the advice for rows that are too long.
+    """
     layout = next(iter(layouts.values()))
     sets: Sets = {}
     for corpus in training:
         spelled = sorted({option for rows in sets.values() for option in rows[0].options})
-        sets[corpus.name] = _read(corpus, (), layouts, () if corpus.reading.format_1 else spelled)
+        sets[corpus.name] = _read(corpus, (), layouts, longer, spelled)
     offered = {row.options for rows in sets.values() for row in rows}
     one_set = {frozenset(options) for options in offered}
     options = min(offered) if len(one_set) == 1 else ()
     digest, valid = partial(_digest, same_options=bool(options)), {}
     for corpus in validation:
         known = sets[corpus.name][0].options if corpus.name in sets else options
-        valid[corpus.name] = _read(corpus, known, layouts)
+        valid[corpus.name] = _read(corpus, known, layouts, longer)
     reserved = {digest(row) for rows in valid.values() for row in rows}
     valid = {name: first_rows(sorted(rows, key=digest), layout, valid_tokens) for name, rows in valid.items()}
     covered = bool(valid.keys() - sets.keys())  # by data.valid, which stands for every source
@@ -90,11 +95,10 @@ def prepare(
 
 
 def _read(
-    corpus: Corpus, known: Sequence[str], layouts: Mapping[str, Layout], spelled: Sequence[str] = ()
+    corpus: Corpus, known: Sequence[str], layouts: Mapping[str, Layout], longer: str, spelled: Sequence[str] = ()
 ) -> list[Row]:
     """Return the rows that fit. They are offered the `known` labels too, and take the spellings in `spelled`."""
-    rows = read_corpus(corpus)
-    rows = respelled(rows, respellings(labels_of(rows), spelled))
+    rows = read_corpus(corpus, spelled or known)
     check_answered(rows)
     fitting, refused = [], []
     for row in with_options(rows, joined(labels_of(rows), known)):
@@ -109,7 +113,7 @@ def _read(
     if len(refused) >= len(fitting):
         raise InputError(
             f"{refused[0]}. Of {counted(len(rows), 'row')}, {len(refused):,} would be left out, since none is ever "
-            "cut. Raise data.context, or shorten them."
+            f"cut. {longer}"
         )
     if refused:
         log.warning("Left out, as too long: %s. The first is %s.", counted(len(refused), "row"), refused[0])

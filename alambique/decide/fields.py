@@ -40,22 +40,19 @@ class Row:
         return [option for option, share in self.wanted.items() if share == most]
 
 
-def to_row(raw: Mapping[str, Any], place: str, columns: Mapping[str, str] | None = None, format_1: bool = False) -> Row:
-    """Return the decision in a row. `columns` maps each role to its column, and is by default found by name.
-
-    To a run of `format_1`, a label that spells a list is a class of that name, and a state is not normalised.
-    """
+def to_row(raw: Mapping[str, Any], place: str, columns: Mapping[str, str] | None = None) -> Row:
+    """Return the decision in a row. `columns` maps each role to its column, and is by default found by name."""
     names = columns or decision_columns(raw)
     cells = {role: raw[name] for role, name in names.items() if not is_blank(raw[name])}
     state = "\n\n".join(_state(cells[role]) for role in ("context", "text") if role in cells)
-    state = state if format_1 else unicodedata.normalize("NFC", state)
+    state = unicodedata.normalize("NFC", state)
     question = _text(cells.get("question", ""), "the question")
     if not (state or question):
         raise ValueError("no text to decide about. Add a state or a question, or remove the row.")
     given = _listed(cells["options"]) if "options" in cells else []
     options = check_options([_text(option, "an option") for option in given]) if "options" in cells else ()
     label = cells.get("label", cells.get("fallback"))
-    label = label if format_1 or label in options else structure(label)
+    label = label if label in options else structure(label)
     if isinstance(label, list) and not (len(label) == len(options) and all(map(_is_number, label))):
         if len(label) > 1:
             raise several_labels(label)

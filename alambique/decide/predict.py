@@ -13,7 +13,7 @@ from alambique.data.files.header import Named
 from alambique.decide.fields import Row, check_options
 from alambique.decide.model import lay_out, load_decider, score_rows, stored_layout
 from alambique.decide.portable import Decider, Decision, TooLong, state_text
-from alambique.decide.rows import joined, labels_of, read_decisions, with_options
+from alambique.decide.rows import joined, labels_of, read_decisions, with_one_spelling, with_options
 from alambique.errors import InputError
 from alambique.models.resolve import ModelRef
 
@@ -57,7 +57,10 @@ def decide_one(model: ModelRef, asked: Asked) -> Answer:
 def decide_many(model: ModelRef, spec: str, asked: Asked, columns: Named | None = None) -> list[Answer]:
     known = stored_layout(model).head.options
     data = model.run.recipe().data if model.run else None
-    rows = read_decisions(spec, data.field if data else None, columns, data.columns if data else None)
+    rows = read_decisions(
+        spec, data.field if data else None, columns, data.columns if data else None, join_labels=False
+    )
+    rows = with_one_spelling(rows, spec, asked.options or known) if not data or data.join_labels else rows
     rows = with_options(rows, asked.options or joined(labels_of(rows), known))
     return _answers(model, [replace(row, question=row.question or asked.question) for row in rows], asked)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from alambique.data.rows.corpus import corpora
-from alambique.data.rows.format_1 import is_format_1
 from alambique.data.rows.split import Split
+from alambique.data.rows.upgrading import finder_for
 from alambique.data.tokens.batches import shards_read
 from alambique.decide.dataset import trained_states
 from alambique.errors import InputError
@@ -84,7 +84,7 @@ def _texts_of(run: RunFolder) -> Iterator[str]:
         position = State.read(run.checkpoint_file).position
     run.check_inputs()
     held_out, listed = Split.load(run.inputs / "valid.json").held_out, run.data_files()
-    for corpus in corpora(recipe, is_format_1(run.summary()))[0]:
+    for corpus in corpora(recipe, finder_for(run))[0]:
         was = {digest for _, digest in listed.get(f"source {corpus.name}", [])}
         if was != {file.digest for file in corpus.files}:
             raise InputError(f"the files of source {corpus.name} have changed since.")

@@ -64,6 +64,7 @@ def evaluate(spec: str, tasks: Sequence[ExamSpec], options: EvalOptions) -> list
         if all(task.task == "text" for task in wanted):
             raise InputError("--predictions lists answers, and --text has none. Give another task, or leave it out.")
     data = run.recipe().data if run else None
+    wanted = [task.read_like(data) for task in wanted] if data else wanted
     exams = read_exams(wanted, data.field, data.columns) if data else read_exams(wanted)
     ours = run_exams(model, exams, options.device)
     if options.predictions:

@@ -17,6 +17,7 @@ from alambique.errors import InputError
 from alambique.files import read_json
 from alambique.formatting import counted, first_few
 from alambique.models.resolve import ModelRef
+from alambique.pipeline.context import context_advice
 from alambique.pipeline.inputs import Inputs, Stages
 from alambique.pipeline.preview import preview, report_validation
 from alambique.runs.folder import RunFolder, Summary
@@ -50,6 +51,7 @@ class DecisionTask:
         context, self._vocabulary = usable_context(base, recipe.data.context), marked_vocabulary(base)
         if context < recipe.data.context:
             log.info("%s reads %s tokens at most, so that is the context.", base.name, f"{context:,}")
+        self._longer = context_advice(context, usable_context(base, 2 * context))
         head = Head(recipe.decision.attention, context, *special_ids(self._vocabulary), recipe.decision.scale, PRESENCE)
         self.given_vocabulary: Vocabulary | None = self._vocabulary
         self.adds_chat, self.layout = False, Layout(self._vocabulary.backend, head)
@@ -59,7 +61,11 @@ class DecisionTask:
     @cached_property
     def dataset(self) -> Dataset:
         dataset = prepare(
-            self.inputs.training, self.inputs.validation, self._layouts, self.inputs.recipe.data.valid_tokens
+            self.inputs.training,
+            self.inputs.validation,
+            self._layouts,
+            self.inputs.recipe.data.valid_tokens,
+            self._longer,
         )
         distill, rows = self.inputs.recipe.distill, (row for rows in dataset.training.values() for row in rows)
         if distill and not distill.teacher and not any(row.stored or len(row.answer) > 1 for row in rows):

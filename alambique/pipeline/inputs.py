@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from alambique.config.loading import to_table
 from alambique.config.locations import HUB_DATA, names_hub_model, rewrite
 from alambique.config.schema import Recipe
-from alambique.data.files.finding import pin_data
+from alambique.data.files.finding import Finder, find_files, pin_data
 from alambique.data.rows.corpus import Corpus, corpora
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
@@ -51,7 +51,7 @@ class Inputs:
         return [(0.0, first), *((stage.start, stage.weights) for stage in self.recipe.data.stages)]
 
 
-def gather(recipe: Recipe, pinned_before: Mapping[str, str], format_1: bool = False) -> Inputs:
+def gather(recipe: Recipe, pinned_before: Mapping[str, str], find: Finder = find_files) -> Inputs:
     """Find what a recipe points to. A name in `pinned_before` keeps that commit, though its branch has moved."""
     pins: dict[str, str] = {}
 
@@ -65,7 +65,7 @@ def gather(recipe: Recipe, pinned_before: Mapping[str, str], format_1: bool = Fa
 
     data = pinning(lambda spec: spec.startswith(HUB_DATA), pin_data)
     recipe = Recipe.model_validate(rewrite(to_table(recipe), data, pinning(names_hub_model, lambda s: resolve(s).spec)))
-    training, validation = corpora(recipe, format_1)
+    training, validation = corpora(recipe, find)
     base = resolve(recipe.model.base).check_model() if recipe.model.base else None
     teacher = resolve(recipe.distill.teacher).check_model() if recipe.distill and recipe.distill.teacher else None
     if base and base.is_adapter:

@@ -18,6 +18,7 @@ from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.data.tokens.train_tokenizer import tokenizer_files, train_tokenizer
 from alambique.errors import InputError
 from alambique.models.resolve import ModelRef, resolve
+from alambique.pipeline.context import longer_advice
 from alambique.pipeline.inputs import Inputs, Stages
 from alambique.pipeline.preview import preview_documents, report_validation
 from alambique.pipeline.vocabulary import trained_vocabulary
@@ -71,7 +72,8 @@ class LanguageTask:
         # A dry run trains no tokenizer, and one of single bytes lays a row out in the same way, in more tokens.
         context = self.inputs.recipe.data.context * (1 if vocabulary else BYTES_PER_TOKEN)
         vocabulary = vocabulary or self._with_template(Vocabulary(tokenizer_files(train_tokenizer([], 257)), "bytes"))
-        shown = [preview_documents(corpus, vocabulary, context) for corpus in self.inputs.training]
+        longer = longer_advice(self.inputs)
+        shown = [preview_documents(corpus, vocabulary, context, longer) for corpus in self.inputs.training]
         report_validation(self.inputs.validation)
         return shown
 

@@ -12,6 +12,7 @@ from alambique.evals.validation import rehearse, validate
 from alambique.models.bigrams import COUNTED_TOKENS, start_from_bigrams
 from alambique.models.copying import start_from_copying
 from alambique.pipeline.choices import build_objective, build_trained_part, build_weights
+from alambique.pipeline.context import longer_advice
 from alambique.pipeline.quantizing import build_rounding
 from alambique.pipeline.warnings import describe_data
 from alambique.runs.signals import Signals
@@ -36,7 +37,7 @@ class LanguageParts:
         }
         self._group, self._signals, self._batch_tokens = group, signals, max(plan.micro_batch * context, 512)
         self.valid_tokens = sum(scored.tokens for scored in self._valid.values())
-        self.facts: dict[str, dict[str, Any]] = describe_data(self.source, self._valid)
+        self._facts = describe_data(self.source, self._valid, longer_advice(inputs))
         self.model = build_weights(inputs, opened.task.adds_chat, vocabulary, group.device, plan.precision)
         if recipe.model.init == "bigrams" and not opened.run.checkpoint_file.exists():
             rows = _first_shards(streams, opened.task.stages()[0][1])
@@ -47,6 +48,13 @@ class LanguageParts:
         self.objective, self.cache = build_objective(inputs, vocabulary, self.model, group.device, plan.precision)
         self._rounding = build_rounding(opened, self.model, self.source, group)
         self._rounding.follow(self.objective)
+
+    @property
+    def facts(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: self._facts[name] | {"all_shards": dict(+stream.shards.counts())}
+            for name, stream in self.source.streams.items()
+        }
 
     def save(self, folder: Path) -> None:
         self._rounding.finish()

@@ -14,8 +14,8 @@ from alambique.config.locations import public_name
 from alambique.config.overrides import Overrides
 from alambique.config.schema import Recipe
 from alambique.data.rows.corpus import READING
-from alambique.data.rows.format_1 import is_format_1
 from alambique.data.rows.split import Split
+from alambique.data.rows.upgrading import finder_for, upgraded_split
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.digests import write_listing, write_record
 from alambique.errors import InputError
@@ -23,9 +23,9 @@ from alambique.files import atomic_folder
 from alambique.formatting import first_few
 from alambique.models.derived import Inheritance, finish_trained
 from alambique.pipeline.absent import without_absent_gates
+from alambique.pipeline.context import fit_context
 from alambique.pipeline.continuing import continued_table, warn_of_dropped_data
 from alambique.pipeline.inputs import Inputs
-from alambique.pipeline.preview import warn_of_new_marking
 from alambique.pipeline.task import Task, open_task
 from alambique.recipes.builtin import FOLDER, recipe_file
 from alambique.runs import identity
@@ -66,6 +66,12 @@ class Request:
             return continued_table(earlier, self.overrides)
         return read_table(recipe_file(self.recipe), Path() if self.builtin else None)
 
+    @property
+    def sets_context(self) -> bool:
+        """Say whether the user chose data.context, by --set or in a recipe file of their own."""
+        own_file = not (self.builtin or self.earlier_run)
+        return "data.context" in self.overrides or (own_file and "context" in self.table().get("data", {}))
+
     def new_recipe(self) -> Recipe:
         table = self.table()
         recipe = build_recipe(table, self.overrides, self.recipe)
@@ -86,6 +92,8 @@ class Request:
             recipe = build_recipe(table, self.overrides, self.recipe)
         else:
             recipe = self.new_recipe()
+            if not self.sets_context:  # The run may have fitted it to the rows.
+                recipe.data.context = run.recipe().data.context
         _refuse(run, identity.changed_settings(summary["settings"], identity.settings(recipe)))
         return recipe
 
@@ -111,7 +119,7 @@ class Opened:
 
 def check_same_inputs(run: RunFolder, recipe: Recipe) -> Task:
     summary = run.summary()
-    task = open_task(recipe, summary["pins"], is_format_1(summary))
+    task = open_task(recipe, summary["pins"], finder_for(run))
     inputs = task.inputs
     before, now = summary["fingerprints"], inputs.fingerprints(task.given_vocabulary)
     changes = [
@@ -138,8 +146,7 @@ def reopen(run: RunFolder, task: Task) -> Opened:
     run.check_log()
     split, vocabulary = Split.load(run.inputs / "valid.json"), Vocabulary.load(run.inputs / "tokenizer")
     summary = {key: value for key, value in run.summary().items() if key not in ("bad_file", "error")}
-    if is_format_1(summary):
-        warn_of_new_marking(split, vocabulary)
+    split = upgraded_split(run, split, inputs.training + inputs.validation)
     summary |= {"status": "running", "fingerprints": inputs.fingerprints(vocabulary)}
     summary |= {"pins": summary["pins"] | inputs.pins, "recipe_digest": recipe_digest(inputs.recipe)}
     return Opened(run, task, split, vocabulary, summary, True, _inheritance(inputs))
@@ -148,6 +155,8 @@ def reopen(run: RunFolder, task: Task) -> Opened:
 def begin(run: RunFolder, request: Request, task: Task) -> Opened:
     inputs, split = task.inputs, task.split()
     vocabulary, data = task.vocabulary(split), inputs.recipe.data
+    if not request.sets_context:
+        fit_context(inputs, vocabulary)
     task.preview(vocabulary)
     corpus = data.name or first_few([public_name(path) for source in data.sources for path in source.path])
     summary = {

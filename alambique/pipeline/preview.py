@@ -9,8 +9,7 @@ from typing import Any
 from alambique.data.files.header import Named
 from alambique.data.rows.corpus import Corpus
 from alambique.data.rows.documents import Document
-from alambique.data.rows.split import Split
-from alambique.data.tokens.chat import TAGS, AnswerEncoder, Encoded
+from alambique.data.tokens.chat import AnswerEncoder, Encoded, whole_answers
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.formatting import first_few
@@ -23,18 +22,18 @@ Stretch = tuple[str, bool]  # It holds a text, and whether it is learned.
 log = logging.getLogger(__name__)
 
 
-def preview_documents(corpus: Corpus, vocabulary: Vocabulary, context: int) -> dict[str, Any]:
+def preview_documents(corpus: Corpus, vocabulary: Vocabulary, context: int, longer: str) -> dict[str, Any]:
     """Show a source's first row that has something to learn, and refuse a source whose first rows have nothing."""
     encoder, shown, read = AnswerEncoder(vocabulary), None, 0
     for document in islice(corpus.sample(Counter()), CHECKED_EXAMPLES):
         read += 1
         if document.turns or not shown:
-            ids, learn = (part[: context + 1] for part in _encoded(encoder, document))
+            ids, learn = _encoded(encoder, document, context)
             shown = shown or (_stretches(vocabulary, ids, learn) if any(learn[1:]) else None)
     if not shown and read == CHECKED_EXAMPLES:
-        log.warning("Source %s: none of its first %d rows has an answer within data.context.", corpus.name, read)
+        log.warning("Source %s: none of its first %d rows has a whole answer within data.context.", corpus.name, read)
     elif not shown:
-        cause = f"within {context} tokens. Raise data.context." if _has_answers(corpus) else "to learn. Add answers."
+        cause = f"within {context} tokens. {longer}" if _has_answers(corpus) else "to learn. Add answers."
         raise InputError(f"source {corpus.name} has nothing to train on: none of its {read} rows has an answer {cause}")
     if vocabulary.chat_template and (ignored := sorted(encoder.template.spelled_out)):
         log.warning(
@@ -60,20 +59,6 @@ def preview(corpus: Corpus, stretches: Sequence[Stretch]) -> dict[str, Any]:
     return {"source": corpus.name, "columns": usage.roles, "unused": usage.unused, "example": example}
 
 
-def warn_of_new_marking(split: Split, vocabulary: Vocabulary) -> None:
-    """Say what changes for a paused run of format 1, which marked answers before its template had rewritten them."""
-    template = vocabulary.chat_template or ""
-    has_tags = "think>" in template or not TAGS.isdisjoint(AnswerEncoder(vocabulary).specials.values())
-    documents = (document for documents in split.valid.values() for document in documents)
-    if template and has_tags and any(document.kind in ("chat", "instruction") for document in documents):
-        log.warning(
-            "This run began under an earlier release, which did not learn the <think> block that this chat template "
-            "adds to an answer or splits from it, and spelled out special tags such as <tool_call>. Cached rows stay "
-            "as they were. Validation and all other rows now count that block and those tags as part of the answer, "
-            "so the loss may jump. To learn every row in the new way, choose another --out."
-        )
-
-
 def report_validation(corpora: Sequence[Corpus]) -> None:
     for corpus in corpora:
         corpus.usage.report(f"the validation set {corpus.name}", _named(corpus))
@@ -87,12 +72,13 @@ def _has_answers(corpus: Corpus) -> bool:
     return any(document.has_answer for document in corpus.sample(Counter()))
 
 
-def _encoded(encoder: AnswerEncoder, document: Document) -> Encoded:
+def _encoded(encoder: AnswerEncoder, document: Document, context: int) -> Encoded:
     if document.turns:
-        return encoder.encode(document)
+        return whole_answers(encoder.encode(document), context)
     vocabulary = encoder.vocabulary
     ids = [*vocabulary.encode(document.text[: 100 * SHOWN_CHARS]), vocabulary.end]
-    return vocabulary.document_start + ids, [False] * len(vocabulary.document_start) + [True] * len(ids)
+    start = vocabulary.document_start
+    return (start + ids)[: context + 1], ([False] * len(start) + [True] * len(ids))[: context + 1]
 
 
 def _stretches(vocabulary: Vocabulary, ids: Sequence[Any], learn: Sequence[Any]) -> list[Stretch]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alambique.config.schema import Recipe
+from alambique.data.files.finding import Finder, find_files
 from alambique.data.rows.split import Split
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.pipeline.decision import DecisionTask
@@ -97,6 +98,6 @@ class Task(Protocol):
 TASKS: dict[str, type[Task]] = {"lm": LanguageTask, "decision": DecisionTask}  # The key is train.objective.
 
 
-def open_task(recipe: Recipe, pinned_before: Mapping[str, str], format_1: bool = False) -> Task:
+def open_task(recipe: Recipe, pinned_before: Mapping[str, str], find: Finder = find_files) -> Task:
     """Find and check all that a recipe points to. A name in `pinned_before` keeps that commit."""
-    return TASKS[recipe.train.objective](gather(recipe, pinned_before, format_1))
+    return TASKS[recipe.train.objective](gather(recipe, pinned_before, find))

@@ -15,6 +15,7 @@ from alambique.evals.gates import review
 from alambique.models.resolve import resolve
 from alambique.pipeline import opening
 from alambique.pipeline.absent import without_absent_inputs
+from alambique.pipeline.context import fit_context
 from alambique.pipeline.continuing import warn_of_unseen_rows
 from alambique.pipeline.inputs import check_complete
 from alambique.pipeline.opening import Request
@@ -91,6 +92,8 @@ def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
         log.warning("No --data was given, so this plan covers the model alone.")
     task = opening.check_same_inputs(run, recipe) if run and run.started() else open_task(recipe, {})
     task.split()
+    if task.given_vocabulary and not (request.sets_context or (run and run.started())):
+        fit_context(task.inputs, task.given_vocabulary)
     stated["rows"] = task.preview(task.given_vocabulary)
 
     from alambique.models.pretrained import isolated

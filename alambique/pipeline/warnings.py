@@ -18,8 +18,11 @@ OVERFIT_NATS = 0.01
 log = logging.getLogger(__name__)
 
 
-def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet]) -> dict[str, dict[str, Any]]:
-    """Tokenise each source's first shard and report on it. Returns the facts, by source."""
+def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet], longer: str) -> dict[str, dict[str, Any]]:
+    """Tokenise each source's first shard and report on it. Returns the facts, by source.
+
+    `longer` is the advice for rows that are longer than the context.
+    """
     facts = {}
     for name, stream in mixture.streams.items():
         shard = stream.shards.get(0)
@@ -27,14 +30,14 @@ def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet]) -> dict[str
         counts: Counter[str] = shard.counts
         dropped = describe_dropped(counts)
         if shard.last and not len(shard):
-            advice = "Raise data.context." if counts["no target"] else "Give more text than the validation set has."
+            advice = longer if counts["too long"] else "Give more text than the validation set has."
             raise InputError(f"source {name} has nothing to train on ({dropped}). {advice}")
         total = counts["tokens"] * (1 if shard.last else max(1, stream.shards.corpus.size / max(counts["chars"], 1)))
         size = f"{counted(counts['documents'], 'document')}, {counts['tokens']:,} tokens"
         more = "" if shard.last else f" in its first shard, of about {total:.2g} in all"
         log.info("Source %s: %s%s%s.", name, size, more, f"; left out: {dropped}" if dropped else "")
-        if counts["truncated"]:
-            log.warning("Source %s: %d answers were cut short at data.context.", name, counts["truncated"])
+        if too_long := _too_long(counts):
+            log.warning("Source %s%s: %s. %s", name, "" if shard.last else ", first shard", too_long, longer)
         if counts["unknown"]:
             log.warning(
                 "Source %s: %d tokens are <unk>, text that the tokenizer cannot spell.", name, counts["unknown"]
@@ -46,6 +49,12 @@ def describe_data(mixture: Mixture, valid: Mapping[str, ScoringSet]) -> dict[str
     documents, tokens = sum(len(s.bytes) for s in valid.values()), sum(sum(s.targets) for s in valid.values())
     log.info("Validation: %s, %s tokens.", counted(documents, "document"), f"{tokens:,}")
     return facts
+
+
+def _too_long(counts: Mapping[str, int]) -> str:
+    causes = {"too long": "left out, since an answer is never cut", "shortened": "learned without the last turns"}
+    said = [f"{counted(counts[key], 'row')} {words}" for key, words in causes.items() if counts.get(key)]
+    return f"longer than data.context: {', and '.join(said)}" if said else ""
 
 
 def warn_of_repeats(facts: Mapping[str, Any], weights: Mapping[str, float], planned_tokens: float) -> bool:
@@ -66,6 +75,10 @@ def warn_of_repeats(facts: Mapping[str, Any], weights: Mapping[str, float], plan
 
 
 def warn_of_outcome(summary: Summary) -> None:
+    for name, facts in summary.get("sources", {}).items():
+        total = _too_long(facts.get("all_shards", {}))
+        if total and total != _too_long(facts["first_shard"]):
+            log.warning("Source %s, all shards that were read: %s.", name, total)
     if summary["last_valid_loss"] > summary["best_valid_loss"] + OVERFIT_NATS:
         kept = summary["kept_step"] == summary["best_step"]
         log.warning(

@@ -1,90 +1,256 @@
 """Read a task's examples: each input, with its answer and that answer's origin where it has one."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from itertools import chain, groupby
+from typing import Any, Literal, get_args
 
+from alambique.config.schema import Blank, joined_columns
 from alambique.data.files.header import Named, field_key
+from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import is_heading
-from alambique.data.rows.cells import written
-from alambique.data.rows.columns import ANSWER, CLASS, LABEL, is_header
-from alambique.data.rows.documents import is_unwanted, to_question
-from alambique.data.rows.labels import first_combined, join_spellings
+from alambique.data.rows.blanks import blanks_are_none
+from alambique.data.rows.cells import clean, is_blank, structure, written
+from alambique.data.rows.columns import ANSWER, ANY_OF, CHOSEN, CLASS, LABEL, ORIGIN, SPANS, is_header, shape_of
+from alambique.data.rows.documents import blank_answer, is_unwanted, to_question
+from alambique.data.rows.joining import is_joined
+from alambique.data.rows.labels import first_combined, join_spellings, label_parts
 from alambique.data.rows.logs import Call, call_in, conversations_of
-from alambique.data.rows.source import Row, exam_rows
+from alambique.data.rows.source import MAX_ROWS, Row, exam_rows
+from alambique.data.rows.spans import Span, read_spans
+from alambique.errors import InputError
 from alambique.task.prompts import Prompt
 
 Origin = Literal["given", "corrected", "teacher", "written"]
+Role = Literal["label", "completion"]
+
+PURPOSES: Mapping[str, Purpose] = {"--test": "test", "--valid": "validation"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     row: Row
     prompt: Prompt  # It is laid out as training will lay out the row once it has a `completion`.
-    answer: str | None
-    answer_role: Literal["label", "completion"]
+    answer: str | None  # "" is the answer "none", and None is no answer yet. Several labels are a JSON list.
+    answer_role: Role
     origin: Origin = "given"
+    spans: tuple[Span, ...] = ()  # Each is a type, a start and an end in the text of the prompt's last turn.
 
 
-def read_examples(spec: str, columns: Named | None = None) -> list[Example]:
-    """Return every row of a file, whether or not it has an answer."""
-    return _read_together([spec], columns)
+def read_rows_by_flag(
+    specs: Mapping[str, Sequence[str]], columns: Named | None, blank: Blank = "auto", join_labels: bool = True
+) -> dict[str, list[Example]]:
+    """Read the files of each flag, with all their answers in one form. Only the rows of --data may lack an answer."""
+    found: dict[str, list[Example]] = {flag: [] for flag in specs}
+    for flag, paths in specs.items():
+        # A file that must have every answer agrees with the files before it on what a blank means.
+        has_none = any(row.answer == "" for rows in found.values() for row in rows)
+        meaning = "none" if has_none and flag != "--data" else blank
+        found[flag] = _read_together(paths, columns, meaning, PURPOSES.get(flag, "train"))
+        if flag != "--data" and (lacking := next((row for row in found[flag] if row.answer is None), None)):
+            with lacking.row.blamed():
+                raise ValueError(f"{flag} takes rows with answers, and this has none. Add a completion or a label.")
+    rows = _with_one_form_of_label(list(chain.from_iterable(found.values())), join_labels)
+    settled = iter(_with_all_span_types(_with_fields_respelled(rows) if join_labels else rows))
+    return {flag: [next(settled) for _ in rows] for flag, rows in found.items()}
 
 
-def _read_together(specs: Sequence[str], columns: Named | None) -> list[Example]:
+def read_examples(
+    spec: str, columns: Named | None = None, blank: Blank = "auto", purpose: Purpose = "train"
+) -> list[Example]:
+    """Return every row of a file, whether or not it has an answer. `blank` is the recipe key data.blank."""
+    return _read_together([spec], columns, blank, purpose)
+
+
+def _read_together(specs: Sequence[str], columns: Named | None, blank: Blank, purpose: Purpose) -> list[Example]:
     """Return the rows of several paths. Logged calls come last, since a Batch result may be in a later file."""
-    known = partial(is_header, named=columns, asking=True)
-    found = [
-        each
-        for spec in specs
-        for each in exam_rows(spec, columns, known, lambda row: call_in(row) or example_of(row), purpose="train")
-    ]
-    examples = [each for each in found if isinstance(each, Example)]
+    columns = {role: joined_columns(names) for role, names in (columns or {}).items()}
+    known, parse = partial(is_header, named=columns, asking=True), partial(_example, {})
+    found: list[Example | Call] = []
+    for spec in specs:
+        found += exam_rows(spec, columns, known, lambda row: call_in(row) or parse(row), purpose=purpose)
+        if len(found) > MAX_ROWS:
+            raise InputError(f"{spec}: with it there are over {MAX_ROWS:,} rows, the limit. Give a part of them.")
+    files = groupby((each for each in found if isinstance(each, Example)), lambda each: id(each.row.file))
+    examples = [each for _, rows in files for each in _settled(list(rows), blank)]
     for row in conversations_of([each for each in found if isinstance(each, Call)]):
         with row.blamed():
             examples.append(replace(example_of(row), origin="teacher"))
     return examples
 
 
-def read_rows_by_flag(
-    specs: Mapping[str, Sequence[str]], columns: Mapping[str, str] | None
-) -> dict[str, list[Example]]:
-    """Read the files of each flag, with every label in one spelling. Only the rows of --data may lack an answer."""
-    found = {flag: _read_together(paths, columns) for flag, paths in specs.items()}
-    for flag, rows in found.items():
-        for row in rows if flag != "--data" else ():
-            with row.row.blamed():
-                if row.answer is None:
-                    raise ValueError(f"{flag} takes rows with answers, and this has none. Add a completion or a label.")
-    labelled = [row for rows in found.values() for row in rows if row.answer_role == "label"]
-    labels = [row.answer or "" for row in labelled]
-    if combined := first_combined(labels):
-        with labelled[labels.index(combined[0])].row.blamed():
-            raise combined[1]
-    spellings = join_spellings(labels, str(labelled[0].row.file)) if labelled else {}
-    return {
-        flag: [replace(row, answer=spellings[row.answer]) if row.answer in spellings else row for row in rows]
-        for flag, rows in found.items()
-    }
-
-
 def example_of(row: Row) -> Example:
+    """Return one row's example. With no other rows to judge by, a blank answer is no answer."""
+    example = _example({}, row)
+    return example if example.answer else replace(example, answer=None)
+
+
+def _settled(examples: list[Example], blank: Blank) -> Iterator[Example]:
+    """Give one file's blank answers their meaning. A blank that has an origin is an answer that a job wrote."""
+    answers = [each.answer if each.answer or _is_empty_string(each) else None for each in examples]
+    none = blanks_are_none(examples[0].row.file, answers, blank)
+    for example, answer in zip(examples, answers, strict=True):
+        if example.answer != "" or not is_blank(example.row.fields.get(ORIGIN)):
+            yield example
+        else:
+            yield example if none and (answer == "" or blank == "none") else replace(example, answer=None)
+
+
+def _is_empty_string(example: Example) -> bool:
+    """Say whether an answer is a blank that could mean either thing: not a null, and with no origin."""
+    row = example.row
+    if example.answer != "" or not is_blank(row.fields.get(ORIGIN)):
+        return False
+    name = _label_column(row) or shape_of(row.fields, row.named, asking=True).columns.get("completion")
+    return name is None or isinstance(row.fields[name], str)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Holds what a row's column names settle, so that it is worked out once for each set of names."""
+
+    asked: str | None
+    answer: str | None
+    label: str | None
+    plain: bool  # No other column shapes the prompt or the answer.
+    bare: bool
+
+
+def _layout(row: Row) -> _Layout:
     if len(row.fields) == 1 and not is_heading(name := next(iter(row.fields))):
         raise ValueError(f'the header {name!r:.60} looks like a row. Put a line that says "text" above it.')
-    _, answers = to_question(row.fields, row.named, row.usage)
-    completed = row.fields if "completion" in map(field_key, row.fields) else row.fields | {"completion": None}
-    prompt = Prompt.of(to_question(completed, row.named)[0])
-    if is_unwanted(row.fields, row.named, row.usage):
-        return Example(row, prompt, None, "completion")
-    if not answers and (labels := label_of(row)):
-        return Example(row, prompt, labels[0], "label")
-    return Example(row, prompt, answers[0] if answers else None, "completion")
+    shape, completed = (shape_of(each, row.named, asking=True) for each in (row.fields, _completed(row.fields)))
+    asked, answer, label = shape.columns.get("prompt"), shape.columns.get("completion"), _label_column(row)
+    plain = (
+        asked == completed.columns.get("prompt")
+        and {*shape.columns.values(), *shape.contexts, *completed.contexts} <= {asked, answer or label}
+        and field_key(answer or "") not in (*ANY_OF, *CHOSEN)
+        and not (answer and label)
+        and is_header(list(row.fields), row.named, asking=True)
+    )
+    if plain:
+        to_question(row.fields, row.named, row.usage)  # It records the columns' roles.
+    for name in row.fields.keys() & {ORIGIN, SPANS}:
+        row.take(name, field_key(name))
+    return _Layout(asked, answer, label, plain, completed.kind == "pair")
 
 
-def label_of(row: Row) -> list[str]:
-    """Return the label of a row that has no column for a completion."""
-    if row.header.every(ANSWER) and "label" not in row.named:
-        return []
-    label = written(row.find("label", (*LABEL, *CLASS)), "label").strip()
-    return [label] if label else []
+def _completed(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields if "completion" in map(field_key, fields) else fields | {"completion": None}
+
+
+def _example(layouts: dict[tuple[str, ...], _Layout], row: Row) -> Example:
+    """Return a row's example, whose answer is "" wherever it is blank."""
+    fields, names = row.fields, tuple(row.fields)
+    layout = layouts.get(names) or layouts.setdefault(names, _layout(row))
+    text, said = fields.get(layout.asked or ""), fields.get(layout.answer or "")
+    answer: str | None
+    if layout.plain and _is_plain_text(text) and (not layout.answer or _is_plain_text(said)):
+        prompt = Prompt((("user", clean(text, str(layout.asked))),), layout.bare)
+        answer, wanted = clean(said, str(layout.answer)) or None, True
+    else:
+        _, answers = to_question(fields, row.named, row.usage)
+        prompt = Prompt.of(to_question(_completed(fields), row.named)[0])
+        wanted = not is_unwanted(fields, row.named, row.usage)
+        answer = None if not wanted else answers[0] if answers else "" if blank_answer(fields, row.named) else None
+    role: Role = "completion"
+    if wanted and layout.label and (not answer or SPANS in fields):
+        cell = row.take(layout.label, "label")
+        return Example(row, prompt, _label_text(cell), role if isinstance(cell, dict) else "label", _origin(row))
+    spans: tuple[Span, ...] = ()
+    if answer and SPANS in fields:
+        shown = prompt.turns[-1][1]
+        spans = read_spans(fields[SPANS], text if isinstance(text, str) else shown, shown)
+    return Example(row, prompt, answer, role, _origin(row), spans)
+
+
+def _is_plain_text(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.strip("\0").strip()) and not cell.startswith("[{")
+
+
+def _origin(row: Row) -> Origin:
+    if is_blank(origin := row.fields.get(ORIGIN)):
+        return "given"
+    for known in get_args(Origin):
+        if known == str(origin).strip().lower():
+            return known
+    raise ValueError(f'"{ORIGIN}" is {origin!r:.40}. Use one of {", ".join(get_args(Origin))}.')
+
+
+def _label_column(row: Row) -> str | None:
+    """Return the column of a row's label, which it has only if it was named or there is none for a completion."""
+    header = row.header
+    if "label" in row.named:
+        return header.given("label", required=False) or header.first("label", ["label"])
+    return None if header.every(ANSWER) else next(iter(header.every((*LABEL, *CLASS))), None)
+
+
+def _label_text(cell: Any) -> str:
+    """Return a cell's label, or its several labels as a JSON list."""
+    if not isinstance(labels := structure(cell), list):
+        return written(cell, "label").strip()
+    if len(labels) > 2 and all(label in (0, 1) for label in labels):
+        raise ValueError(f"the labels {labels!r:.40} mark places and name nothing. List the names of those that apply.")
+    return _listed([written(label, "label").strip() for label in labels])
+
+
+def _listed(labels: Sequence[str]) -> str:
+    return json.dumps(list(dict.fromkeys(filter(None, labels))), ensure_ascii=False)
+
+
+def _with_one_form_of_label(examples: list[Example], join_labels: bool) -> list[Example]:
+    """Give each label one spelling. If any row has several labels, as a list or as `a, b`, every answer is a list."""
+    labelled = [each for each in examples if each.answer_role == "label" and each.answer is not None]
+    values = {answer: structure(answer) for answer in dict.fromkeys(each.answer or "" for each in labelled)}
+    lists = {answer: value for answer, value in values.items() if isinstance(value, list)}
+    combined = first_combined(answer for answer in values if answer not in lists)
+    parts: dict[str, list[str]] = {
+        answer: lists.get(answer, label_parts(answer) if combined else [answer]) for answer in values
+    }
+    spellings: dict[str, str] = {}
+    if join_labels and labelled:
+        pairs = [(label, each.prompt.turns[-1][1]) for each in labelled for label in parts[each.answer or ""]]
+        labels, inputs = ([pair[side] for pair in pairs] for side in (0, 1))
+        spellings = join_spellings(labels, str(labelled[0].row.file), inputs)
+    if lists or combined:
+        spellings = {answer: _listed([spellings.get(part, part) for part in parts[answer]]) for answer in values}
+    return [
+        replace(each, answer=spellings[each.answer])
+        if each.answer_role == "label" and each.answer in spellings and spellings[each.answer] != each.answer
+        else each
+        for each in examples
+    ]
+
+
+def _with_fields_respelled(examples: list[Example]) -> list[Example]:
+    """Give one spelling to each label of the answers that were joined from several label columns."""
+    name = examples[0].row.named.get("label", "") if examples else ""
+    joined = [(at, each) for at, each in enumerate(examples) if each.answer and is_joined(name, each.row.fields)]
+    answers, examples = [json.loads(each.answer or "") for _, each in joined], list(examples)
+    for field in answers[0] if answers else ():
+        places = [at for at, answer in enumerate(answers) if isinstance(answer.get(field), str)]
+        inputs = [joined[at][1].prompt.turns[-1][1] for at in places]
+        spellings = join_spellings([answers[at][field] for at in places], f'the column "{field}"', inputs)
+        for at in places:
+            answers[at][field] = spellings.get(answers[at][field], answers[at][field])
+    for (at, example), answer in zip(joined, answers, strict=True):
+        examples[at] = replace(example, answer=written(answer, name))
+    return examples
+
+
+def _with_all_span_types(examples: list[Example]) -> list[Example]:
+    """Give every answer that was made from spans a list for each type, though its own file may lack some types."""
+    types = {kind for each in examples for kind, _, _ in each.spans}
+
+    def completed(example: Example) -> Example:
+        answer = example.row.fields.get("completion")
+        if SPANS not in example.row.fields or not isinstance(answer, dict) or answer.keys() >= types:
+            return example
+        if not all(isinstance(answer.get(kind, []), list) for kind in types):
+            return example
+        others = {key: value for key, value in answer.items() if key not in types}
+        return replace(example, answer=written(others | {kind: answer.get(kind, []) for kind in sorted(types)}, SPANS))
+
+    return list(map(completed, examples)) if types else examples

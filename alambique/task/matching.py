@@ -50,5 +50,5 @@ def can_match(match: str, expected: str) -> bool:
 def likeliest_match(answers: Sequence[str]) -> str:
     if all(FINAL in answer or is_number(answer) for answer in answers):
         return "number" if all(map(final_number, answers)) else "exact"
-    structured = (answer.strip()[0] in "{[" and answer.strip()[-1] in "}]" for answer in answers)
+    structured = (answer.strip()[:1] + answer.strip()[-1:] in ("{}", "[]") for answer in answers)
     return "json" if all(structured) and all(first_json(answer) is not NO_JSON for answer in answers) else "exact"

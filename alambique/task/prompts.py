@@ -10,7 +10,7 @@ from alambique.data.tokens.chat import AnswerEncoder, without_template
 from alambique.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Prompt:
     turns: tuple[Turn, ...]
     bare: bool = False  # A bare prompt is continued as it stands, with no chat template and no blank line after it.

@@ -9,7 +9,7 @@ import numpy as np
 from alambique.data.rows.corpus import HeldOut, stable_order
 from alambique.data.rows.documents import Document
 from alambique.data.tokens.batches import Row, Stream
-from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.chat import AnswerEncoder, whole_answers
 from alambique.data.tokens.shards import IGNORE, Shards
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
@@ -61,7 +61,7 @@ class SwappingStream(Stream):
         return examples
 
     def _example(self) -> Row | None:
-        """Return the example at the cursor, or None if no token of its answer fits the context."""
+        """Return the example at the cursor, or None if its answer does not fit the context."""
         place = epoch, offset = self.cursor.epoch, self.cursor.offset
         if self._last[0] == place:  # It did not fit in the row before.
             return self._last[1]
@@ -74,7 +74,7 @@ class SwappingStream(Stream):
         varied = replace(document, turns=(*document.turns[:-2], ("user", prompt), ("assistant", answer)))
         ids, learn = self._encoder.encode(varied)
         if len(ids) > self._context + 1:
-            ids, learn = (part[: self._context + 1] for part in self._encoder.encode(document))  # type: ignore[assignment]
+            ids, learn = whole_answers(self._encoder.encode(document), self._context)
         tokens = np.array(ids, np.int64)
         example = (tokens[:-1], np.where(learn[1:], tokens[1:], IGNORE)) if any(learn[1:]) else None
         self._last = place, example

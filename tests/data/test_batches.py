@@ -117,9 +117,8 @@ def test_batches_do_not_depend_on_what_was_tokenised_beforehand(tmp_path, vocabu
         assert take(resumed, 100) == rest
 
 
-@pytest.mark.parametrize("format_1", [False, True])
-def test_a_damaged_shard_is_made_again(tmp_path, vocabulary, small_blocks, format_1):
-    shards = Shards(corpus_of(write_rows(tmp_path / "a.jsonl", documents(5)), format_1=format_1), {}, vocabulary, 16)
+def test_a_damaged_shard_is_made_again(tmp_path, vocabulary, small_blocks):
+    shards = Shards(corpus_of(write_rows(tmp_path / "a.jsonl", documents(5))), {}, vocabulary, 16)
     shards.get(0)
     (file,) = (tmp_path / "cache").glob("shards/*/000000.safetensors")
     intact = file.read_bytes()

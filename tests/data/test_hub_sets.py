@@ -83,8 +83,13 @@ def test_without_a_card_the_files_names_give_the_splits(hub, caplog):
     names = ["data/test-00000-of-00001.txt", "data/train-00000-of-00001.txt"]
     hub.repository("ana/web", "dataset").commit({name: name for name in names})
     assert (read(SET), read(f"{SET}#:test"), read(SET, "test")) == (names[1:], names[:1], names[:1])
-    assert read(SET, format_1=True) == names and "trained on" not in caplog.text
+    assert read(SET, None) == names and "trained on" not in caplog.text
     assert read(f"{SET}/data") == names and "they will be trained on. End the path with #:train" in caplog.text
+
+
+def test_a_split_is_known_by_a_name_with_accents_and_settings_are_not_data(hub):
+    hub.repository("ana/web", "dataset").commit({name: name for name in ("dados.csv", "validação.csv", "config.json")})
+    assert (read(SET), read(SET, "validation")) == (["dados.csv"], ["validação.csv"])
 
 
 def test_a_large_set_is_fetched_as_the_batches_need_it_and_resumes(hub, monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from openpyxl import Workbook
 
 from alambique.data.files import decoding
-from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_options
+from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_one_spelling, with_options
 from alambique.errors import InputError
 from alambique.evals.tasks.questions import Question, read_questions
 from alambique.evals.tasks.text import read_documents
@@ -94,7 +94,7 @@ def test_labels_that_differ_only_in_how_they_were_typed_are_one(saved, caplog, l
 
 
 def test_a_test_file_takes_the_models_spelling_of_a_label(saved):
-    rows = read_decisions(saved("text,label\na,COBRANCA\n"))
+    rows = with_one_spelling(read_decisions(saved("text,label\na,COBRANCA\n")), "a", ("cobrança", "entrega"))
     (row,) = with_options(rows, joined(labels_of(rows), ("cobrança", "entrega")))
     assert (row.options, row.right) == (("cobrança", "entrega"), ["cobrança"])
 

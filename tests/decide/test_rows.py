@@ -1,6 +1,5 @@
 """Users' files of decisions."""
 
-import contextlib
 
 import pyarrow
 import pyarrow.parquet
@@ -74,10 +73,29 @@ OPTIONAL = dict.fromkeys(("question", "options", "label", "votes", "probabilitie
 
 @given(st.fixed_dictionaries({"state": VALUES}, optional=OPTIONAL))
 def test_any_row_is_either_refused_in_words_or_sound(raw):
-    with contextlib.suppress(ValueError):
+    try:
         row = to_row(raw, "")
+    except ValueError as error:  # Python's own errors, as from int() or json, end in no full stop.
+        assert type(error) is ValueError and str(error).endswith("."), error
+    else:
         assert not row.wanted or sum(row.wanted.values()) == pytest.approx(1)
         assert not row.options or set(row.wanted) <= set(row.options)
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=4).filter(any), st.booleans())
+def test_sound_votes_are_never_refused(votes, by_name):
+    options = [f"option {place}" for place in range(len(votes))]
+    given_votes = dict(zip(options, votes, strict=True))
+    row = to_row({"state": "s", "options": options, "votes": given_votes if by_name else votes}, "")
+    assert row.wanted == pytest.approx({option: n / sum(votes) for option, n in given_votes.items() if n})
+
+
+def test_blank_labels_are_a_class_or_are_left_out_as_the_recipe_says(tmp_path):
+    path = str(write_rows(tmp_path / "a.jsonl", [{"text": "t", "label": label} for label in ("", "", "a", None)]))
+    found = [read_decisions(path, scored=True, blank=blank) for blank in ("auto", "none", "unanswered")]
+    assert [[[*row.wanted] for row in rows] for rows in found] == [
+        [["none"], ["none"], ["a"], []], [["none"], ["none"], ["a"], ["none"]], [["a"]]
+    ]  # fmt: skip
 
 
 def test_the_labels_of_a_spreadsheet_become_its_options(tmp_path):

@@ -1,22 +1,13 @@
-"""What `train` says about its rows before the first step, and how a run of the first release reads them."""
+"""What `train` says about its rows before the first step."""
 
 import os
-import tomllib
-from collections import Counter
 
 import pytest
 
-from alambique.config.schema import Recipe
-from alambique.data.rows.corpus import corpora
-from alambique.data.rows.documents import Document
-from alambique.data.rows.split import Split
-from alambique.data.tokens.shards import Shards
 from alambique.decide.portable import Head, Layout, TooLong
-from alambique.decide.rows import read_corpus
-from alambique.pipeline.preview import warn_of_new_marking
 from tests.commands import alambique, refused, sets, summary_of
-from tests.corpora import TINY_RECIPE, documents, write_rows
-from tests.data.conftest import HEADED, THINKING, with_template
+from tests.corpora import documents, write_rows
+from tests.data.conftest import with_template
 
 ROWS = [{"id": n, "system": "Curt", "Pedido": f"{n}+1?", "Saída": n + 1} for n in range(9)]
 NAMED = "--column", "question=Pedido", "--column", "answer=Saída"
@@ -68,40 +59,6 @@ def test_a_folder_with_a_name_that_is_not_utf8_is_trained_on(tiny_recipe, tmp_pa
         pytest.skip("this file system takes only UTF-8 names")
     alambique("train", tiny_recipe, "--data", tmp_path / "data", "--steps", 1, "--out", tmp_path / "run")
     assert summary_of(tmp_path / "run")["status"] == "finished"
-
-
-def sources(path):
-    recipe = Recipe.model_validate(tomllib.loads(TINY_RECIPE) | {"data": {"sources": [{"path": str(path)}]}})
-    return [corpora(recipe, format_1)[0][0] for format_1 in (True, False)]
-
-
-def test_a_run_of_format_1_reads_its_rows_as_it_did_and_shares_no_shard_with_a_new_one(tmp_path):
-    old, new = sources(write_rows(tmp_path / "a.jsonl", [{"system": "s", "instruction": "a", "output": "b"}]))
-    assert [next(corpus.sample(Counter())).parts for corpus in (old, new)] == [["a", "b"], ["s", "a", "b"]]
-    vocabulary = with_template(None)
-    inputs = [Shards(corpus, {}, vocabulary, 16).get(0).row(0)[0] for corpus in (old, new)]
-    assert [vocabulary.decode(ids.tolist()) for ids in inputs] == ["a\n\nb", "s\n\na\n\nb"]
-
-
-def test_a_decision_run_of_format_1_keeps_its_columns_and_its_spellings(tmp_path):
-    (tmp_path / "a.csv").write_text("texto;estado;categoria\num;SP;Conta\ndois;RJ;conta\n")
-    old, new = ([(row.state, *row.right) for row in read_corpus(corpus)] for corpus in sources(tmp_path / "a.csv"))
-    assert (old, new) == ([("SP", "Conta"), ("RJ", "conta")], [("um", "Conta"), ("dois", "Conta")])
-
-
-def test_a_decision_run_of_format_1_keeps_labels_that_spell_lists_and_rows_that_a_quote_joined(tmp_path):
-    (tmp_path / "a.tsv").write_text("text\tlabel\num\t['a', 'b']\n\"dois\tc\ntrês\"\td\n", "utf-8")
-    old, _ = sources(tmp_path / "a.tsv")
-    assert [(row.state, *row.right) for row in read_corpus(old)] == [("um", "['a', 'b']"), ("dois\tc\ntrês", "d")]
-
-
-@pytest.mark.parametrize(("template", "changes"), [(THINKING, True), (HEADED, False), (None, False)], ids=range(3))
-def test_a_chat_run_of_format_1_is_told_when_its_answers_are_now_marked_in_another_way(caplog, template, changes):
-    chat = Document("", (("user", "a"), ("assistant", "b")), "instruction")
-    warn_of_new_marking(Split({"text": [Document("a")]}, {}), with_template(template))
-    assert not caplog.text
-    warn_of_new_marking(Split({"chats": [chat]}, {}), with_template(template))
-    assert ("did not learn the <think> block" in caplog.text) is changes
 
 
 def test_a_huge_state_is_refused_without_being_encoded_whole():

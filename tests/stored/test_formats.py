@@ -23,7 +23,7 @@ def test_a_paused_run_of_format_1_ends_as_it_would_have(tmp_path, monkeypatch, w
         assert [line.get(key, 0) for line in resumed] == pytest.approx(
             [line.get(key, 0) for line in unbroken], rel=1e-3
         )
-    assert len(list((stored / ("cache" if with_cache else "empty") / "shards").iterdir())) == 1
+    assert "An earlier release began this run" in done.err
     alambique("release", stored / "teacher", "--version", "1.0.0", "--out", tmp_path / "release")
 
 

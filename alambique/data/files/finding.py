@@ -7,16 +7,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alambique.config.locations import HUB_DATA
+from alambique.data.files.splits import Purpose, local_split
 from alambique.errors import InputError, RowError
 from alambique.files import content_hash, fingerprint, nearest_existing
 from alambique.formatting import first_few, human_size
 
 if TYPE_CHECKING:
-    from alambique.data.files.hub_sets import Purpose
     from alambique.hub import Dataset
 
 KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet")
@@ -26,6 +27,7 @@ STREAMS = tuple(f".{kind}{zipped}" for kind in (*KINDS, "ndjson", "markdown") fo
 SUFFIXES = (*STREAMS, *WORKBOOKS)
 READABLE = f"Alambique reads .xlsx, and .{', .'.join(KINDS)}, also gzipped"
 ABOUT_THE_DATA = ("readme", "license", "licence")
+SETTINGS = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 WHOLE_DOWNLOAD_BYTES = 256 << 20  # The files of a larger Hub set are fetched one by one, as they are needed.
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,9 @@ class DataFile:
         return _printable(f"{path}#{self.sheet}" if self.sheet else str(path))
 
 
+Finder = Callable[[str, Purpose], list[DataFile]]
+
+
 def _printable(name: str) -> str:
     """Escape the bytes of a file's name that are not UTF-8, as unzip leaves them."""
     return name if is_unicode(name) else os.fsencode(name).decode("utf-8", "backslashreplace")
@@ -91,18 +96,17 @@ def pin_data(spec: str) -> str:
     return str(Dataset.of(spec))
 
 
-def find_files(spec: str, purpose: "Purpose" = "train", format_1: bool = False) -> list[DataFile]:
+def find_files(spec: str, purpose: Purpose | None = "train") -> list[DataFile]:
     """Return the data files of a file, a folder, a glob or an hf://datasets/ path, in a fixed order.
 
-    `purpose` picks the split of a Hub set that names none. A run of `format_1` knew no splits and no workbooks.
+    `purpose` picks the split of a folder, or of a Hub set that names none. With None, no file is left out for its role.
     """
-    suffixes = STREAMS if format_1 else SUFFIXES
     if spec.startswith(HUB_DATA):
-        files = _hub_files(spec, suffixes, None if format_1 else purpose)
+        files = _hub_files(spec, purpose)
     elif (cut := _sheet_mark(spec)) and not os.path.lexists(os.path.expanduser(spec)):
-        files = [replace(file, sheet=spec[cut + 1 :]) for file in _local_files(spec[:cut], suffixes)]
+        files = [replace(file, sheet=spec[cut + 1 :]) for file in _local_files(spec[:cut], purpose)]
     else:
-        files = _local_files(spec, suffixes)
+        files = _local_files(spec, purpose)
     if not any(file.kind == "xlsx" for file in files):
         return files
     from alambique.data.files.workbooks import with_sheet
@@ -115,13 +119,14 @@ def _sheet_mark(spec: str) -> int:
     return next((at for at, letter in enumerate(spec) if letter == "#" and spec[:at].lower().endswith(WORKBOOKS)), 0)
 
 
-def _hub_files(spec: str, suffixes: tuple[str, ...], purpose: "Purpose | None") -> list[DataFile]:
+def _hub_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
     from alambique.data.files.hub_sets import chosen_files
     from alambique.hub import Dataset
 
     dataset = Dataset.of(spec)
     sheet = dataset.part if dataset.pattern.lower().endswith(WORKBOOKS) else None
-    paths = dataset.files(suffixes)
+    paths = dataset.files(SUFFIXES)
+    paths = [path for path in paths if not purpose or path.rpartition("/")[2] not in SETTINGS] or paths
     paths = chosen_files(dataset, paths, purpose) if purpose and not sheet else paths
     size = sum(dataset.sizes[path] for path in paths)
     whole = not purpose or size <= WHOLE_DOWNLOAD_BYTES or any(path.lower().endswith(WORKBOOKS) for path in paths)
@@ -134,57 +139,64 @@ def _hub_files(spec: str, suffixes: tuple[str, ...], purpose: "Purpose | None") 
     return files if whole else [replace(file, remote=(dataset, path)) for file, path in zip(files, paths, strict=True)]
 
 
-def _local_files(spec: str, suffixes: tuple[str, ...]) -> list[DataFile]:
+def _local_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
     path = Path(os.path.abspath(os.path.expanduser(spec)))
     shown = DataFile(path, _printable(path.name))
     if path.is_file():
-        if not path.name.lower().endswith(suffixes):
+        if not path.name.lower().endswith(SUFFIXES):
             raise InputError(f"{shown}: unknown kind of file. {READABLE}.")
         return [shown]
     if path.exists() and not path.is_dir():
         raise InputError(f"{shown}: not a regular file. Data is read more than once, so save it to a file first.")
+    if purpose and (path / "distill.json").is_file():
+        raise InputError(f"{shown} is a job's folder, which holds its test rows too. Name one of its files.")
     root = nearest_existing(path)  # What exists is taken as it is spelled, even a folder called `Tese [2024]`.
     names = [""] if root == path else glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    ours = partial(_is_output, jobs=bool(purpose))
     matches = [
-        root / name for name in names if not any(_is_output(root / up) for up in (Path(name), *Path(name).parents)[:-1])
+        root / name for name in names if not any(ours(root / up) for up in (Path(name), *Path(name).parents)[:-1])
     ]
     if not matches:
         raise InputError(f"{shown}: no such file or folder.")
-    found = sorted({file for match in matches for file in (_walk(match) if match.is_dir() else [match])})
+    found = sorted({file for match in matches for file in (_walk(match, ours) if match.is_dir() else [match])})
     files = [DataFile(file, _printable(file.relative_to(root).as_posix())) for file in found]
-    usable = [file for file in files if _is_data(file.path, suffixes)]
-    skipped = [file.name for file in files if not _is_data(file.path, suffixes)]
+    is_data = {file: _is_data(file.path) and not (purpose and file.path.name in SETTINGS) for file in files}
+    usable, skipped = [file for file in files if is_data[file]], [file.name for file in files if not is_data[file]]
     if not usable:
         raise InputError(f"{shown}: no data files{f' (found {first_few(skipped)})' if skipped else ''}. {READABLE}.")
     if skipped:
         log.warning("%s: skipped %s.", shown, first_few(skipped, 20))
-    return usable
+    if not purpose:
+        return usable
+    chosen = set(local_split(str(shown), [file.name for file in usable], purpose, is_glob=root != path))
+    return [file for file in usable if file.name in chosen]
 
 
-def _is_data(path: Path, suffixes: tuple[str, ...]) -> bool:
+def _is_data(path: Path) -> bool:
     name = path.name.lower()
     is_lock = name.startswith("~$") and name.endswith(WORKBOOKS)  # Excel keeps one beside each open workbook.
-    return path.is_file() and name.endswith(suffixes) and name.partition(".")[0] not in ABOUT_THE_DATA and not is_lock
+    return path.is_file() and name.endswith(SUFFIXES) and name.partition(".")[0] not in ABOUT_THE_DATA and not is_lock
 
 
-def _is_output(folder: Path) -> bool:
-    """Say whether a folder is a run, a demo, a model or a release, which may be kept inside its corpus."""
+def _is_output(folder: Path, jobs: bool) -> bool:
+    """Say whether a folder is a run, a job, a demo, a model or a release, which may be kept inside its corpus."""
     if not folder.is_dir():
         return False
     ours = (folder / ".lock").exists() and any((folder / name).exists() for name in ("summary.json", "demo.json"))
     return (
         ours
+        or (jobs and (folder / "distill.json").exists())
         or any((folder / name).exists() for name in ("tokenizer.json", "adapter_config.json"))
         or ((folder / "CHECKSUMS").exists() and any(folder.glob("*.gguf")))
     )
 
 
-def _walk(top: Path) -> list[Path]:
+def _walk(top: Path, is_output: Callable[[Path], bool]) -> list[Path]:
     found, visited = [], set()
     for folder, folders, names in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        if real in visited or (folder != str(top) and _is_output(Path(folder))):
+        if real in visited or (folder != str(top) and is_output(Path(folder))):
             folders.clear()
             continue
         visited.add(real)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from alambique.config.schema import COLUMN_JOINER
 from alambique.errors import InputError
 from alambique.formatting import first_few
 
@@ -45,7 +46,9 @@ def ambiguous(role: str, names: Sequence[str]) -> ValueError:
     if len({name.strip() for name in names}) == 1:
         return ValueError(f'two columns are called "{names[0].strip():.40}". Rename one.')
     quoted = " or ".join(f'"{name:.40}"' for name in names[:5])
-    return ValueError(f"the {role} may be {quoted}. Add {' or '.join(flag(role, name) for name in names[:5])}.")
+    flags = [flag(role, name) for name in names[:5]]
+    both = f" To read both as one input, add {' '.join(flags)}." if role == "text" and len(names) == 2 else ""
+    return ValueError(f"the {role} may be {quoted}. Add {' or '.join(flags)}.{both}")
 
 
 class Header:
@@ -53,7 +56,11 @@ class Header:
 
     def __init__(self, names: Iterable[str], named: Named | None = None) -> None:
         self.names, self.named = list(names), named or {}
-        self._taken = {name for wanted in self.named.values() for name in self._matches(wanted)}
+        taken = {name for wanted in self.named.values() for name in self._matches(wanted)}
+        self._free: dict[str, list[str]] = {}
+        for name in self.names:
+            if name not in taken:
+                self._free.setdefault(field_key(name), []).append(name)
 
     def _matches(self, wanted: str) -> list[str]:
         for fold in (str.strip, plain_name, field_key):
@@ -73,8 +80,7 @@ class Header:
         return None
 
     def every(self, keys: Iterable[str]) -> list[str]:
-        free = [name for name in self.names if name not in self._taken]
-        return [name for key in keys for name in free if field_key(name) == key]
+        return [name for key in keys for name in self._free.get(key, ())]
 
     def first(self, role: str, keys: Iterable[str]) -> str | None:
         """Return the column with the earliest of `keys`."""
@@ -131,7 +137,8 @@ class Usage:
 
     @property
     def unused(self) -> list[str]:
-        return [name for name in self._seen if name not in self.roles]
+        parts = {field_key(part) for name in self.roles for part in name.split(COLUMN_JOINER)}
+        return [name for name in self._seen if name not in self.roles and field_key(name) not in parts]
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}={name.strip():.40}" for name, role in self.roles.items())

@@ -3,28 +3,17 @@
 import logging
 import posixpath
 import re
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 
+from alambique.data.files.splits import KEYWORDS, SERVED_BY, Purpose, purpose_of
 from alambique.errors import InputError
 from alambique.formatting import counted, first_few
 from alambique.hub import Dataset, matches
 
-Purpose = Literal["train", "validation", "test"]
 Splits = dict[str, list[str]]  # It maps a split's name to its files.
 
-KEYWORDS: dict[Purpose, tuple[str, ...]] = {
-    "train": ("train", "training", "treino"),
-    "validation": ("validation", "valid", "dev", "val", "validacao"),
-    "test": ("test", "testing", "eval", "evaluation", "teste"),
-}
-SERVED_BY: dict[Purpose, tuple[Purpose | None, ...]] = {
-    "train": ("train", None),
-    "validation": ("validation", "test", None, "train"),
-    "test": ("test", "validation", None, "train"),
-}
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 
 log = logging.getLogger(__name__)
@@ -52,13 +41,17 @@ def chosen_files(dataset: Dataset, files: list[str], purpose: Purpose) -> list[s
     return splits[split]
 
 
-def _configs(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    found = FRONT_MATTER.match(dataset.card())
+def _card(dataset: Dataset) -> dict[str, Any]:
+    from huggingface_hub import DatasetCard
+
     try:
-        card = yaml.load(found[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if found else None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        return DatasetCard(text, ignore_metadata_errors=True).data.to_dict() if (text := dataset.card()) else {}
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise _bad_card(dataset) from error
-    listed = card.get("configs") if isinstance(card, dict) else None
+
+
+def _configs(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    listed = _card(dataset).get("configs")
     configs = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     return {str(each.get("config_name", "default")): each for each in configs}
 
@@ -99,19 +92,13 @@ def _declared_splits(dataset: Dataset, config: dict[str, Any], files: list[str])
     return {"train": matching(declared)} if declared else _implied_splits(matching("**"))
 
 
-def _purpose(name: str) -> Purpose | None:
-    """Return what a split or a file is for, by the last keyword in its name, as in train_sft or data/test-0.csv."""
-    words = reversed(re.findall("[a-z]+", name.lower()))
-    return next((purpose for word in words for purpose, keywords in KEYWORDS.items() if word in keywords), None)
-
-
 def _implied_splits(files: list[str]) -> Splits:
     splits: Splits = {}
     for path in files:
         shard = SHARD.fullmatch(path)
-        splits.setdefault(shard[1] if shard else _purpose(posixpath.dirname(path)) or _purpose(path) or "", []).append(
-            path
-        )
+        splits.setdefault(
+            shard[1] if shard else purpose_of(posixpath.dirname(path)) or purpose_of(path) or "", []
+        ).append(path)
     if (unnamed := splits.pop("", [])) or not splits:
         splits.setdefault("train", unnamed)
     return splits
@@ -122,9 +109,9 @@ def _split_name(dataset: Dataset, config: str, splits: Splits, wanted: str, purp
         return wanted
     fitting = []
     if any(wanted in keywords for keywords in KEYWORDS.values()):
-        fitting = [name for name in splits if name in KEYWORDS[_purpose(wanted) or purpose]]
+        fitting = [name for name in splits if name in KEYWORDS[purpose_of(wanted) or purpose]]
     elif not wanted:
-        groups = ([name for name in splits if _purpose(name) == each] for each in SERVED_BY[purpose])
+        groups = ([name for name in splits if purpose_of(name) == each] for each in SERVED_BY[purpose])
         fitting = next(filter(None, groups), [])
         fitting = [name for name in fitting if name in KEYWORDS] or fitting
     if len(fitting) == 1:
@@ -138,7 +125,7 @@ def _split_name(dataset: Dataset, config: str, splits: Splits, wanted: str, purp
 
 def _warn_of_held_out(dataset: Dataset, files: list[str], purpose: Purpose) -> None:
     splits = _implied_splits(files)
-    held_out = [path for name, paths in splits.items() if _purpose(name) in ("validation", "test") for path in paths]
+    held_out = [path for name, paths in splits.items() if purpose_of(name) in ("validation", "test") for path in paths]
     if purpose == "train" and 0 < len(held_out) < len(files):
         log.warning(
             "%s/%s holds test or validation files (%s), and they will be trained on. End the path with #:train to "

@@ -33,11 +33,7 @@ csv = _own_csv()
 
 
 def table_rows(
-    file: DataFile,
-    is_header: IsHeader,
-    implied: Implied | None = None,
-    named: Named | None = None,
-    format_1: bool = False,
+    file: DataFile, is_header: IsHeader, implied: Implied | None = None, named: Named | None = None
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield (line number, row) for each row below the header. `is_header` recognises a header by its names."""
     lines = read_lines(file)
@@ -51,9 +47,8 @@ def table_rows(
     padded = header_line > 0 and f"{separator} " in head[header_line - 1]
     joined = [(named or {}).get(role, role) for role in ("prompt", "completion")]
     roles = {field_key(name): role for role, name in zip(("prompt", "completion"), joined, strict=True) if not padded}
-    width = 0 if format_1 else len(header)  # Runs of format 1 never took quoted lines apart.
-    fenced = not format_1 and any(line.startswith(FENCE) for line in head[:header_line])
-    for number, cells, record in _records(file, chain(body, lines), header_line, separator, bare, width):
+    fenced = any(line.startswith(FENCE) for line in head[:header_line])
+    for number, cells, record in _records(file, chain(body, lines), header_line, separator, bare, len(header)):
         if fenced and record.strip() == FENCE:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -61,7 +56,6 @@ def table_rows(
             raise row_error(file, f"line {number}", problem)
         pairs = zip(cells, header, strict=False)
         cells = [_trimmed(cell, record, separator, roles.get(field_key(name))) for cell, name in pairs]
-        cells = [cell.strip() for cell in cells] if format_1 else cells
         if row := named_cells(header, cells):
             yield number, row
 

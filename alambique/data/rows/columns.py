@@ -26,7 +26,7 @@ ANSWER = (
     *("solution", "solucao", "gabarito", *CHOSEN, *ANY_OF),
 )
 CONTEXT = ("context", "contexto", "passage", "trecho")
-LABEL = ("label", "rotulo", "gold")
+LABEL = ("label", "rotulo", "gold", "labels", "rotulos")
 CLASS = ("intent", "intencao", "category", "categoria", "class", "classe")
 OPTIONS = ("options", "choices", "opcoes", "alternatives", "alternativas", "endings")
 BESIDE_A_PROMPT = {
@@ -37,6 +37,7 @@ BESIDE_A_PROMPT = {
     "template": ("chattemplatekwargs",),
     "label": ("ktotag", "weight", "train", "label"),  # It may mark the row as not to be learned.
 }
+ORIGIN, SPANS = "answer_origin", "answer_spans"  # These describe an answer, and are never an input or an answer.
 IDENTIFIERS = ("id", "idx", "index", "uuid", "url", "language", "lang", "idioma")
 # SHAPES win over a column of plain text, and LATER_SHAPES lose to one.
 SHAPES = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
@@ -78,7 +79,7 @@ def shape_of(row: Mapping[str, Any], named: Named | None, field: str | None = No
 def _unknown_texts(row: Mapping[str, Any], header: Header) -> list[str]:
     """Return the columns that could hold the text of a row that has no known name for it, the likeliest first."""
     beside = (name for names in (*BESIDE_A_PROMPT.values(), *BESIDE_A_STATE.values()) for name in names)
-    known = {*ANSWER, *LABEL, *CLASS, *CONTEXT, *IDENTIFIERS, *beside}
+    known = {*ANSWER, *LABEL, *CLASS, *CONTEXT, *IDENTIFIERS, *beside, field_key(ORIGIN), field_key(SPANS)}
     others = header.every(dict.fromkeys(key for key in map(field_key, row) if key not in known))
     return others if len(others) == 1 else likely_texts({name: row[name] for name in others})
 

@@ -7,24 +7,29 @@ block plus eight bytes a document, for duplicates.
 import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from alambique.config.filters import parse_filter
 from alambique.config.schema import Recipe
-from alambique.data.files.finding import DataFile, find_files
+from alambique.data.files.finding import DataFile, Finder, find_files
 from alambique.data.files.header import Header, Usage
+from alambique.data.rows.blanks import blanks_are_none
+from alambique.data.rows.cells import is_blank, written
+from alambique.data.rows.columns import ORIGIN, is_header, shape_of
 from alambique.data.rows.documents import Document
 from alambique.data.rows.readers import Piece, Reading, pieces_of, read_piece, read_rows, text_size
 from alambique.errors import InputError
 from alambique.files import fingerprint
 
-READING = 2  # A run records this. It rises when rows are read differently, so that no older shard is reused.
+READING = 3  # A run records this. It rises when rows are read differently, so that no older shard is reused.
 BLOCK_CHARS = 16 << 20
+SNIFFED_ROWS = 2000
 LANES = 16  # This many pieces are open at once.
 TURN_CHARS = 64 << 10
 
@@ -59,10 +64,7 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         contents = [(file.kind, digest) for file, (_, digest) in zip(self.files, self.hashes, strict=True)]
-        reading = asdict(self.reading)
-        if reading.pop("format_1"):
-            return fingerprint([contents, {key: value for key, value in reading.items() if key != "columns"}])
-        return fingerprint([contents, reading, READING])
+        return fingerprint([contents, asdict(self.reading), READING])
 
     @cached_property
     def usage(self) -> Usage:
@@ -176,10 +178,10 @@ def _by_digest(block: dict[int, Document]) -> list[Document]:
     return [block[digest] for digest in sorted(block)]
 
 
-def corpora(recipe: Recipe, format_1: bool = False) -> tuple[list[Corpus], list[Corpus]]:
+def corpora(recipe: Recipe, find: Finder = find_files) -> tuple[list[Corpus], list[Corpus]]:
     """Return the corpora for training and for validation. No file that the run is measured on is trained on."""
-    data, find = recipe.data, partial(find_files, format_1=format_1)
-    plain = Reading(data.field, columns=data.columns, format_1=format_1)
+    data = recipe.data
+    plain = Reading(data.field, columns=data.columns, blank=data.blank, join_labels=data.join_labels)
     validation = [
         Corpus(source.name, find(source.valid, "validation"), replace(plain, field=source.field or data.field))
         for source in data.sources
@@ -195,7 +197,7 @@ def corpora(recipe: Recipe, format_1: bool = False) -> tuple[list[Corpus], list[
     training = []
     for source in data.sources:
         found: dict[object, DataFile] = {}
-        for file in (file for spec in source.path for file in find(spec)):
+        for file in (file for spec in source.path for file in find(spec, "train")):
             if _place(file) not in reserved:
                 found.setdefault(_place(file), file)
         if not found:
@@ -206,8 +208,29 @@ def corpora(recipe: Recipe, format_1: bool = False) -> tuple[list[Corpus], list[
     if data.columns and len(training + validation) > 1:
         fitted = [_with_own_columns(corpus) for corpus in training + validation]
         if any(corpus.reading.columns for corpus in fitted):
-            return fitted[: len(training)], fitted[len(training) :]
+            training, validation = fitted[: len(training)], fitted[len(training) :]
+    if data.blank == "auto" and not recipe.decision:
+        training = [_with_blank(corpus, _learns_blanks(corpus)) for corpus in training]
+        learned = any(corpus.reading.blank == "none" for corpus in training)
+        validation = [_with_blank(corpus, learned) for corpus in validation]
     return training, validation
+
+
+def _with_blank(corpus: Corpus, none: bool) -> Corpus:
+    return replace(corpus, reading=replace(corpus.reading, blank="none" if none else "unanswered"))
+
+
+def _learns_blanks(corpus: Corpus) -> bool:
+    """Say whether a source's blank answers mean "none", by the first rows of its first file."""
+    file, named, field = corpus.pieces[0][0].file, corpus.reading.columns, corpus.reading.field
+    answers: list[str | None] = []
+    with suppress(InputError, ValueError, RecursionError):  # Reading the source names the row that is at fault.
+        for _, row in islice(read_rows(file, partial(is_header, named=named, field=field), named=named), SNIFFED_ROWS):
+            if not (isinstance(row, dict) and (column := shape_of(row, named, field).columns.get("completion"))):
+                break
+            if row[column] is not None and is_blank(row.get(ORIGIN)):
+                answers.append(written(row[column], column))
+    return blanks_are_none(file, answers)
 
 
 def _place(file: DataFile) -> tuple[Path, str | None]:
@@ -217,7 +240,7 @@ def _place(file: DataFile) -> tuple[Path, str | None]:
 def _with_own_columns(corpus: Corpus) -> Corpus:
     """Read a corpus that has none of the named columns by its own names, since they are meant for another source."""
     named = corpus.reading.columns
-    rows = read_rows(corpus.pieces[0][0].file, lambda names: bool(Header(names).present(named)))
+    rows = read_rows(corpus.pieces[0][0].file, lambda names: bool(Header(names).present(named)), named=named)
     first = next((row for _, row in rows), None)
     if isinstance(first, dict) and Header(first).present(named):
         return corpus

@@ -13,8 +13,9 @@ from typing import Any
 
 from alambique.data.files.header import Named, Usage, field_key, flag
 from alambique.data.rows.cells import clean, is_blank, shallow, structure, truth, written
-from alambique.data.rows.columns import ANY_OF, CHOSEN, TEXT, Kind, Shape, shape_of
+from alambique.data.rows.columns import ANY_OF, CHOSEN, ORIGIN, TEXT, Kind, Shape, shape_of
 from alambique.data.rows.messages import (
+    LEARNED_BLANK,
     Message,
     are_parts,
     as_messages,
@@ -104,8 +105,13 @@ def without_recipe(takes_columns: bool = True) -> Iterator[None]:
         raise RowError(problem, error.file) from error
 
 
-def to_document(row: Any, field: str | None, named: Named | None = None, usage: Usage | None = None) -> Document:
-    """Return a row as training sees it. An empty row has size 0, and a ValueError gives a bad row's cause and fix."""
+def to_document(
+    row: Any, field: str | None, named: Named | None = None, usage: Usage | None = None, learn_blank: bool = False
+) -> Document:
+    """Return a row as training sees it. An empty row has size 0, and a ValueError gives a bad row's cause and fix.
+
+    A blank answer is learned, as an end token alone, with `learn_blank` or if the row says where it came from.
+    """
     if isinstance(row, str):
         return Document(clean(row, "text"))
     if not isinstance(row, dict):
@@ -119,6 +125,9 @@ def to_document(row: Any, field: str | None, named: Named | None = None, usage: 
     if _is_unwanted(cells, named or {}):
         raise Unwanted
     messages, kind, _ = _conversation(cells)
+    if messages and not field and (learn_blank or not is_blank(row.get(ORIGIN))) and blank_answer(row, named or {}):
+        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        messages = [*unlearned(asked), {"role": "assistant", "content": ""} | LEARNED_BLANK]
     if not messages or (kind != "chat" and not is_learned(messages[-1])):
         return Document()
     if kind == "instruction" and not any(message["content"] for message in messages[:-1]):
@@ -175,6 +184,9 @@ class _Cells:
 def _is_unwanted(cells: _Cells, named: Named) -> bool:
     mark, name = cells.peek("label"), cells.shape.columns.get("label", "")
     numbered = mark in (0, 1, "0", "1", "0.0", "1.0") and not isinstance(mark, bool)
+    is_class = field_key(name) == "label" or "label" in named
+    if is_class and mark is not None and not _has_answer(cells):
+        return False  # With no other answer to judge, the label is the answer.
     if field_key(name) == "label" and "label" not in named:
         answer = cells.shape.columns.get("completion", "")
         if named.keys() & {"completion", "answer"} or str(mark).lower() in ("yes", "no", "sim", "não", "nao"):
@@ -190,6 +202,22 @@ def _is_unwanted(cells: _Cells, named: Named) -> bool:
         return False
     cells.take("label")
     return not float(mark) if numbered else not truth(mark)
+
+
+def _has_answer(cells: _Cells) -> bool:
+    """Say whether a row has a column for its answer, or messages that end with one."""
+    if "completion" in cells.shape.columns:
+        return True
+    asked = read_messages(cells.peek("messages")) or as_messages(cells.peek("prompt"))
+    return bool(asked and asked[-1]["role"] == "assistant")
+
+
+def blank_answer(row: dict[str, Any], named: Named | None) -> bool:
+    """Say whether a row has a place for its answer, and leaves it empty."""
+    cells = _Cells(row, shape_of(row, named, asking=True), None)
+    if "completion" in cells.shape.columns:
+        return is_blank(cells.peek("completion")) and is_blank(cells.peek("fallback"))
+    return _has_answer(cells) and not to_question(row, named)[1]
 
 
 def _conversation(cells: _Cells) -> tuple[list[Message], Kind, list[str]]:

@@ -22,6 +22,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "raci
 LEARN_KEYS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask", "learn")
 TEXT_PARTS = ("text", "input_text", "output_text")
 NOT_LEARNED = {"weight": 0}
+LEARNED_BLANK = {"weight": 1}  # It marks an empty answer that means "none".
 
 
 def as_messages(cell: Any) -> list[Message] | None:
@@ -59,7 +60,7 @@ def read_history(cell: Any) -> list[Message] | None:
 
 def is_learned(message: Message) -> bool:
     said = message["content"] or message.get("tool_calls") or message.get("reasoning_content")
-    return message["role"] == "assistant" and message.get("weight") != 0 and bool(said)
+    return message["role"] == "assistant" and bool(message.get("weight", said))
 
 
 def unlearned(messages: list[Message]) -> list[Message]:

@@ -13,14 +13,15 @@ from itertools import chain
 from typing import Any
 
 from alambique.config.filters import Filter
+from alambique.config.schema import Blank
 from alambique.data.files import decoding
 from alambique.data.files.finding import DataFile, row_error
 from alambique.data.files.header import Named, Usage, plain_name
 from alambique.data.files.tables import Implied, IsHeader, table_rows
 from alambique.data.files.workbooks import sheet_rows
-from alambique.data.rows import format_1
 from alambique.data.rows.columns import is_header, shape_of
 from alambique.data.rows.documents import Document, Unwanted, marker_in, to_document
+from alambique.data.rows.joining import knowing_joined, with_joined
 from alambique.data.rows.prose import LINE_CHARS, cut_documents
 from alambique.errors import RowError
 from alambique.formatting import first_few
@@ -31,6 +32,7 @@ MAX_PIECES = 4096
 MAX_JSON_CHARS = 256 << 20
 PACKED_EXPANSION = 2.7  # A byte of gzip or Parquet holds about this many bytes of text.
 SERVE_LOG_START = '{"alambique": '  # Each line of `serve --log` starts so, and a kill may cut one short.
+DECODER = json.JSONDecoder(strict=False)
 
 RENDERED = (
     "%s holds text with the marker %s, which is read as ordinary letters and not as a token. Give each conversation "
@@ -49,7 +51,8 @@ class Reading:
     where: Filter | None = None
     min_chars: int = 0
     columns: Named | None = None  # A `field` wins over these.
-    format_1: bool = False  # A run that the first release began goes on reading its rows as it did.
+    blank: Blank = "auto"  # For a language model, `corpora` has settled "auto".
+    join_labels: bool = True
 
 
 @dataclass(frozen=True)
@@ -102,11 +105,12 @@ def read_file(
 
 def read_piece(piece: Piece, reading: Reading, dropped: Counter[str], usage: Usage | None = None) -> Iterator[Document]:
     """Yield a piece's documents, count what is left out in `dropped`, and record the columns' roles in `usage`."""
+    field, named, learn_blank = reading.field, reading.columns, reading.blank == "none"
     with _named_failures(piece.file):
-        for number, row in _rows(piece, reading, usage):
+        for number, row in with_joined(piece.file, _rows(piece, reading, usage), named):
             try:
                 wanted = reading.where is None or passes(row, reading.where, usage)
-                document = _document(row, reading, usage) if wanted else Document()
+                document = to_document(row, field, named, usage, learn_blank) if wanted else Document()
             except Unwanted:
                 dropped["unwanted"] += 1
                 continue
@@ -125,32 +129,23 @@ def read_piece(piece: Piece, reading: Reading, dropped: Counter[str], usage: Usa
                 yield document
 
 
-def _document(row: Any, reading: Reading, usage: Usage | None) -> Document:
-    if reading.format_1:
-        return format_1.to_document(row, reading.field)
-    return to_document(row, reading.field, reading.columns, usage)
-
-
 def read_rows(
-    file: DataFile,
-    known: IsHeader,
-    implied: Implied | None = None,
-    named: Named | None = None,
-    format_1: bool = False,
+    file: DataFile, known: IsHeader, implied: Implied | None = None, named: Named | None = None
 ) -> Iterator[tuple[str, Any]]:
     """Yield rows as they stand, each with its place for `row_error`. `known` recognises a usable row by its names."""
     piece = Piece(file, 0)
     file.fetch()
+    known = knowing_joined(known, named)
     with _named_failures(file):
         if file.kind in ("txt", "md"):
             rows: Rows = ((number, line) for number, line in enumerate(decoding.read_lines(file), 1) if line.strip())
         elif file.kind in ("csv", "tsv"):
-            rows = table_rows(file, known, implied, named, format_1)
+            rows = table_rows(file, known, implied, named)
         elif file.kind == "xlsx":
             rows = ((-number, row) for number, row in sheet_rows(file, known, implied))
         else:
             rows = _whole_parquet_rows(file) if file.kind == "parquet" else _json_rows(piece, known)
-        for number, row in rows:
+        for number, row in with_joined(file, rows, named):
             yield f"line {number}" if number > 0 else f"row {-number}", row
 
 
@@ -179,14 +174,11 @@ def _error_at(piece: Piece, number: int, problem: str) -> RowError:
 
 def _rows(piece: Piece, reading: Reading, usage: Usage | None) -> Rows:
     file = piece.file
-
-    def known(names: list[str]) -> bool:
-        return is_header(names, reading.columns, reading.field)
-
+    known = knowing_joined(lambda names: is_header(names, reading.columns, reading.field), reading.columns)
     if file.kind in ("txt", "md"):
         return ((1, text) for text in cut_documents(decoding.read_lines(file, LINE_CHARS)))
     if file.kind in ("csv", "tsv"):
-        return table_rows(file, known, None, reading.columns, reading.format_1)
+        return table_rows(file, known, None, reading.columns)
     if file.kind == "xlsx":
         return ((-number, row) for number, row in sheet_rows(file, known, None))
     if file.kind == "parquet":
@@ -214,7 +206,7 @@ def _json_lines(piece: Piece, lines: Iterator[str]) -> Rows:
     for number, line in enumerate(lines, 1):
         if line and not line.isspace():
             try:
-                yield number, json.loads(line, strict=False)
+                yield number, DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 if not line.startswith(SERVE_LOG_START):
                     raise _error_at(piece, number, _json_problem(error)) from error
@@ -254,7 +246,7 @@ def _json_rows(piece: Piece, known: IsHeader) -> Rows:
         while position < len(text):
             while text[position].isspace():
                 position += 1
-            value, position = json.JSONDecoder(strict=False).raw_decode(text, position)
+            value, position = DECODER.raw_decode(text, position)
             values.append(value)
     except (ValueError, RecursionError) as error:
         raise _error_at(piece, getattr(error, "lineno", 1), _json_problem(error)) from error
@@ -295,7 +287,7 @@ def _parquet_rows(piece: Piece, reading: Reading, usage: Usage | None) -> Rows:
         columns = names = table.schema_arrow.names
         if usage:
             usage.see(names)
-        if not reading.format_1 and is_header(names, reading.columns, reading.field):
+        if is_header(names, reading.columns, reading.field):
             shape = shape_of(dict.fromkeys(names), reading.columns, reading.field)
             filtered = plain_name(reading.where.column) if reading.where else None
             used = {*shape.columns.values(), *shape.contexts}

@@ -3,25 +3,29 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeVar
 
 from alambique.data.files.finding import DataFile, find_files, row_error
 from alambique.data.files.header import Header, Named, Usage, field_key
+from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import Implied, IsHeader
 from alambique.data.rows.cells import clean, is_blank
 from alambique.data.rows.readers import read_rows
 from alambique.errors import InputError
-
-if TYPE_CHECKING:
-    from alambique.data.files.hub_sets import Purpose
 
 MAX_ROWS = 1_000_000
 
 Parsed = TypeVar("Parsed")
 
 
-@dataclass(frozen=True)
+@lru_cache(maxsize=1024)
+def _header(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) -> Header:
+    return Header(names, dict(pairs))
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     file: DataFile
     place: str
@@ -29,9 +33,9 @@ class Row:
     named: Named = field(default_factory=dict, repr=False)
     usage: Usage = field(default_factory=Usage, repr=False, compare=False)
 
-    @cached_property
+    @property
     def header(self) -> Header:
-        return Header(self.fields, self.named)
+        return _header(tuple(self.fields), tuple(self.named.items()))
 
     @property
     def cells(self) -> dict[str, Any]:
@@ -71,26 +75,27 @@ def exam_rows(
     parse: Callable[[Row], Parsed],
     implied: Implied | None = None,
     limit: int | None = None,
-    purpose: "Purpose" = "test",
+    purpose: Purpose = "test",
 ) -> list[Parsed]:
     """Return what `parse` makes of each of the first `limit` rows. A bare text is a row with the column `text`."""
-    parsed: list[Parsed] = []
     usage, named = Usage(), columns or {}
-    for file in find_files(spec, purpose):
-        if len(parsed) == limit:
-            break
-        for place, found in read_rows(file, is_header, implied, named):
-            if len(parsed) == limit:
-                break
-            if len(parsed) == MAX_ROWS:
-                raise InputError(f"{spec}: over {MAX_ROWS:,} rows, the limit for an exam. Give a part of it.")
-            if not isinstance(found, str | dict):
-                raise row_error(file, place, f'expected an object such as {{"prompt": "…"}}, found {found!r:.40}.')
-            row = Row(file, place, {"text": found.rstrip("\n")} if isinstance(found, str) else found, named, usage)
-            usage.see(row.fields)
-            with row.blamed():
-                parsed.append(parse(row))
-    if not parsed:
+    files = find_files(spec, purpose)
+    stream = ((file, *placed) for file in files for placed in read_rows(file, is_header, implied, named))
+    # The rows are counted before any is parsed, which takes several times as long.
+    rows = list(islice(stream, min(limit or MAX_ROWS + 1, MAX_ROWS + 1)))
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"{spec}: over {MAX_ROWS:,} rows, the limit. Give a part of it.")
+    if not rows:
         raise InputError(f"{spec}: no rows.")
+    parsed: list[Parsed] = []
+    for file, place, found in rows:
+        if not isinstance(found, str | dict):
+            raise row_error(file, place, f'expected an object such as {{"prompt": "…"}}, found {found!r:.40}.')
+        row = Row(file, place, {"text": found.rstrip("\n")} if isinstance(found, str) else found, named, usage)
+        usage.see(row.fields)
+        try:
+            parsed.append(parse(row))
+        except (ValueError, RecursionError) as error:
+            raise row_error(file, place, str(error)) from error
     usage.report(spec, named)
     return parsed

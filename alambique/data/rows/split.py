@@ -23,7 +23,8 @@ CAUSES = {
     "unwanted": "marked as not to be learned",
     "duplicate": "duplicates",
     "held out": "held out for validation",
-    "no target": "without an answer token within data.context",
+    "no target": "without an answer",
+    "too long": "longer than data.context",
 }
 
 

@@ -172,6 +172,17 @@ class AnswerEncoder:
         return tokenizer
 
 
+def whole_answers(encoded: Encoded, context: int) -> Encoded:
+    """Return an example up to the end of its last answer that fits the context whole, or nothing if none does.
+
+    A cut answer would teach the model to go on without ever ending.
+    """
+    ids, learn = encoded
+    ends = (end for end in range(min(len(ids), context + 1), 1, -1) if learn[end - 1] and not any(learn[end : end + 1]))
+    end = next(ends, 0)
+    return ids[:end], learn[:end]
+
+
 def without_template(messages: Sequence[Message], variables: dict[str, Any]) -> str:
     """Return a prompt for a model that has no chat template: its messages, joined by blank lines."""
     tools = [written_tools(variables["tools"])] if variables.get("tools") else []

@@ -11,6 +11,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -19,9 +20,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from alambique.data.rows.corpus import BLOCK_CHARS, Block, Corpus, HeldOut
-from alambique.data.tokens.chat import AnswerEncoder
+from alambique.data.tokens.chat import AnswerEncoder, whole_answers
 from alambique.data.tokens.tokenizer import Vocabulary
-from alambique.digests import BLANK, DamagedError, check_file, is_intact, sealed_file
+from alambique.digests import BLANK, is_intact, sealed_file
 from alambique.files import cache_folder, check_format, fingerprint, locked
 
 FORMAT = 1
@@ -92,13 +93,15 @@ class Shards:
         return Shard(path, self.pack_to)
 
     def _stored(self, path: Path) -> Shard | None:
-        if not self.corpus.reading.format_1:
-            return Shard(path, self.pack_to) if is_intact(path) else None
-        try:
-            check_file(path)  # The first release wrote no digests.
-            return Shard(path, self.pack_to)
-        except (FileNotFoundError, DamagedError, SafetensorError, ValueError, KeyError):
-            return None
+        return Shard(path, self.pack_to) if is_intact(path) else None
+
+    def counts(self) -> Counter[str]:
+        """Return the sum of the counts of all shards that have been made."""
+        total: Counter[str] = Counter()
+        for path in self._folder.glob("[0-9]" * 6 + ".safetensors"):
+            with suppress(OSError, SafetensorError, ValueError, KeyError):  # A damaged one is made again when needed.
+                total.update(json.loads(safe_open(path, "np").metadata()["alambique"])["counts"])
+        return total
 
     def close(self) -> None:
         self._closed = True
@@ -134,14 +137,15 @@ class Shards:
         for document in block.documents:
             if document.turns:
                 self._check_open()
-                ids, wanted = encoder.encode(document)
-                if not any(wanted[1 : context + 1]):
-                    counts.update({"no target": 1, "documents": -1})
+                whole = encoder.encode(document)
+                ids, wanted = whole_answers(whole, context)
+                if not ids:
+                    counts.update({"too long" if any(whole[1][1:]) else "no target": 1, "documents": -1})
                     continue
-                counts["truncated"] += len(ids) > context + 1
-                spans.append((len(tokens), len(tokens) + min(len(ids), context + 1)))
-                tokens.extend(ids[: context + 1])
-                learn.extend(wanted[: context + 1])
+                counts["shortened"] += len(ids) < len(whole[0])
+                spans.append((len(tokens), len(tokens) + len(ids)))
+                tokens.extend(ids)
+                learn.extend(wanted)
         stored = np.asarray(tokens).astype(np.uint16 if vocabulary.size <= 1 << 16 else np.uint32)
         counts["tokens"] = sum(stop - start - 1 for start, stop in spans)
         counts["chars"] = sum(document.size for document in block.documents)

@@ -11,7 +11,7 @@ from alambique.data.files.header import Named
 from alambique.decide.fields import Row
 from alambique.decide.model import load_decider, score_rows
 from alambique.decide.portable import Decision
-from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_options
+from alambique.decide.rows import check_answered, joined, labels_of, read_decisions, with_one_spelling, with_options
 from alambique.evals.exam import Exam, Scores
 from alambique.evals.predictions import Prediction
 from alambique.files import fingerprint
@@ -22,21 +22,27 @@ REFUSED = "refused as too long, counted as wrong"
 
 
 def decisions_exam(task: ExamSpec, field: str | None = None, trained: Named | None = None) -> Exam:
-    found = read_decisions(task.data, field, task.columns, trained, scored=True)
+    found = read_decisions(task.data, field, task.columns, trained, True, task.blank or "auto", join_labels=False)
     check_answered(found)
-    labels, found = labels_of(found), found[: task.limit]
+
+    def spelled(known: Sequence[str]) -> list[Row]:
+        """Join spellings only once the model is known, since it may tell two of them apart."""
+        return found if task.join_labels is False else with_one_spelling(found, task.data, known)
 
     def score(loaded: LoadedModel) -> Scores:
         decider = load_decider(loaded.model, loaded.device_name)
-        rows = with_options(found, joined(labels, decider.layout.head.options))
+        known = decider.layout.head.options
+        rows = spelled(known)
+        rows = with_options(rows[: task.limit], joined(labels_of(rows), known))
         progress, decisions = Progress(len(rows), "decisions"), []
         for row, cosines in zip(rows, score_rows(decider, rows), strict=True):
             decisions.append(decider.conclude(row.options, cosines) if isinstance(cosines, np.ndarray) else None)
             progress.advance(1)
         return scores(rows, decisions)
 
-    items = [(row.state, row.question, row.options, row.wanted) for row in found]
-    return Exam([row.state or row.question for row in found], fingerprint([labels, items]), score)
+    alone = spelled(())
+    items = [(row.state, row.question, row.options, row.wanted) for row in alone[: task.limit]]
+    return Exam([state or question for state, question, *_ in items], fingerprint([labels_of(alone), items]), score)
 
 
 def scores(rows: Sequence[Row], decisions: Sequence[Decision | None]) -> Scores:
