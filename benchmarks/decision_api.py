@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -44,26 +43,6 @@ print(json.dumps({"wall": spent[2][0] - spent[1][0], "cpu": spent[2][1] - spent[
 """
 
 
-async def client(port: int, waiting: Iterator[tuple[int, bytes]], replies: dict[int, bytes]) -> None:
-    """Send requests one after another on one connection. An HTTP library would take much of the cores."""
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    for number, body in waiting:
-        writer.write(
-            b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-        )
-        head = await reader.readuntil(b"\r\n\r\n")
-        content = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
-        if head.startswith(b"HTTP/1.1 200"):
-            replies[number] = content
-    writer.close()
-
-
-async def ask(port: int, bodies: list[bytes], clients: int) -> dict[int, bytes]:
-    waiting, replies = enumerate(bodies), {}
-    await asyncio.gather(*(client(port, waiting, replies) for _ in range(clients)))
-    return replies
-
-
 def from_file(model: str, texts: list[str]) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         files = Path(scratch, "short.jsonl"), Path(scratch, "long.jsonl")
@@ -79,13 +58,13 @@ def from_server(model: str, texts: list[str], clients: int) -> dict:
     with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
         try:
             port, server = int(re.findall(r":(\d+)/v1", process.stdout.readline())[0]), psutil.Process(process.pid)
-            asyncio.run(ask(port, bodies[:WARM_UP], clients))
+            asyncio.run(harness.post_all(port, "/v1/systemone", bodies[:WARM_UP], clients))
             wall, cpu = time.perf_counter(), sum(server.cpu_times()[:2]) + time.process_time()
-            replies = asyncio.run(ask(port, bodies[WARM_UP:], clients))
+            replies = asyncio.run(harness.post_all(port, "/v1/systemone", bodies[WARM_UP:], clients))
             wall, cpu = time.perf_counter() - wall, sum(server.cpu_times()[:2]) + time.process_time() - cpu
         finally:
             process.terminate()
-    choices = {WARM_UP + number: json.loads(reply)["answers"]["q"]["choice"] for number, reply in replies.items()}
+    choices = {WARM_UP + number: json.loads(reply)["answers"]["q"]["choice"] for number, (reply, _) in replies.items()}
     return {"wall": wall, "cpu": cpu, "choices": choices}
 
 

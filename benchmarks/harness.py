@@ -1,9 +1,11 @@
 """Run a benchmark's contenders, each in its own process, and read what they leave."""
 
 import argparse
+import asyncio
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -74,3 +76,24 @@ def tokens_per_second(run: Path) -> float:
 
 def bits_per_byte(model: Path, text: object) -> float:
     return alambique("eval", model, "--text", text).result["results"][0]["bpb"]
+
+
+async def post_all(port: int, path: str, bodies: list[bytes], clients: int) -> dict[int, tuple[bytes, float]]:
+    """Return the content and the seconds of each successful reply. An HTTP library would take much of the cores."""
+    waiting, replies = enumerate(bodies), {}
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for number, body in waiting:
+            started = time.perf_counter()
+            writer.write(
+                f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+            )
+            head = await reader.readuntil(b"\r\n\r\n")
+            content = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
+            if head.startswith(b"HTTP/1.1 200"):
+                replies[number] = content, time.perf_counter() - started
+        writer.close()
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return replies

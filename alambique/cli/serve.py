@@ -1,6 +1,7 @@
 """Define the commands `chat` and `serve`."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -68,16 +69,32 @@ def serve(
     ],
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8080,
+    fallback: Annotated[
+        str | None, Option(metavar="URL", help="The OpenAI-compatible API that gets what a student cannot answer.")
+    ] = None,
+    api_model: Annotated[
+        str | None, Option(metavar="NAME", help="The fallback's model, in place of the one that a request names.")
+    ] = None,
+    log: Annotated[Path | None, Option(metavar="FILE", help="Append the fallback's answers, for distill.")] = None,
+    audit: Annotated[
+        float, Option(min=0, max=1, callback=finite, metavar="SHARE", help="Of sure answers, to check by the fallback.")
+    ] = 0.0,
     device: Device = "auto",
 ) -> None:
     """Serve a model over HTTP, with a page to try it on.
 
-    A language model gets llama.cpp's OpenAI-compatible API, and a decision model POST /v1/systemone.
-    Set LLAMA_API_KEY to have it ask for that key.
+    A student of `distill` stands in for OpenAI's chat API. Another language model gets llama.cpp's server, and a
+    decision model POST /v1/systemone. Set LLAMA_API_KEY to have it ask for that key. The fallback's key goes in
+    ALAMBIQUE_API_KEY.
     """
+    from alambique.serve.server import FallbackOptions
     from alambique.serve.server import serve as run_server
 
-    run_server(model, host, port, device, _announce)
+    for flag, value in (("--api-model", api_model), ("--log", log), ("--audit", audit)):
+        if value and fallback is None:
+            raise InputError(f"{flag} is about the big model's answers. Give --fallback URL too, or leave it out.")
+    options = None if fallback is None else FallbackOptions(fallback, api_model, log, audit)
+    run_server(model, host, port, device, _announce, options)
 
 
 def _announce(server: "Listening") -> None:
@@ -85,5 +102,6 @@ def _announce(server: "Listening") -> None:
         ("  endpoints", server.endpoints),
         ("  playground", server.url + "/" if server.playground else "none in this build of llama.cpp"),
         ("  key", "that of LLAMA_API_KEY" if server.needs_key else "none is asked for"),
+        *([("  fallback", server.fallback)] if server.fallback else []),
     ]
     typer.echo("\n".join([f"Serving {server.name} at {server.url}/v1", *table(rows), "Ctrl-C stops it."]))

@@ -85,6 +85,7 @@ class Layout:
     def __init__(self, tokenizer: Tokenizer, head: Head) -> None:
         self.head, self._encode = head, _text_encoder(tokenizer)
         self.option = lru_cache(1 << 16)(lambda option: self._alone(head.marker, option_text(option)))
+        self._state = lru_cache(8)(partial(self._alone, head.begin))  # Many questions may share one long state.
 
     def lay_out(self, state: Any, question: str, options: Sequence[str]) -> list[Pass]:
         """Return a decision's passes, or raise TooLong. Options that do not fit beside the state go in further ones."""
@@ -92,7 +93,7 @@ class Layout:
         for text in texts:  # An encoding weighs 100 times its text, so a huge one is judged by its start.
             if len(text) > 1 << 20 and (least := len(self._encode(text[: 1 << 20]).ids)) > 2 * head.context:
                 raise TooLong(f"the text takes over {least:,} tokens, and the model reads {head.context:,}")
-        ids, (span,) = self._alone(head.begin, texts[0])
+        ids, (span,) = self._state(texts[0])
         ids += self._alone(head.begin, texts[1]).ids[1:] if texts[1:] else ()
         offered = [self.option(option) for option in options]
         longest = max(len(option.ids) for option in offered)

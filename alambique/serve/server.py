@@ -1,4 +1,4 @@
-"""Serve a model at the address that the user chose: a language model with llama-server, a decision model here."""
+"""Serve a model at the address that the user chose: a language model with llama-server, any other here."""
 
 import errno
 import ipaddress
@@ -9,12 +9,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from alambique.backends import llama_server
+from alambique.backends.remote import LOOPBACK
 from alambique.errors import AlambiqueError, InputError
-from alambique.models.resolve import ModelRef
+from alambique.files import read_json
+from alambique.models.resolve import ModelRef, resolve
 from alambique.runs.signals import on_stop_signals
-from alambique.serve.weights import find_weights, prepare
+from alambique.serve.weights import find_weights, home_of, is_student, prepare
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from alambique.serve.drop_in import BigModel
 
 KEY = "LLAMA_API_KEY"  # llama-server reads it by itself, so the key is on no command line.
 STDERR = 2
@@ -31,38 +40,102 @@ class Listening:
     url: str
     playground: bool
     needs_key: bool
+    fallback: str | None = None
+
+
+@dataclass(frozen=True)
+class FallbackOptions:
+    url: str
+    model: str | None = None
+    log: Path | None = None
+    audit: float = 0.0
 
 
 class _Stop(BaseException):
     """A signal has asked us to end."""
 
 
-def serve(spec: str, host: str, port: int, device: str, on_ready: Callable[[Listening], None]) -> None:
+OnReady = Callable[[Listening], None]
+
+
+def serve(
+    spec: str, host: str, port: int, device: str, on_ready: OnReady, fallback: FallbackOptions | None = None
+) -> None:
     """Serve until a signal asks to stop. A `port` of 0 takes any free one."""
+    if is_student(spec):
+        _serve_student(spec, host, port, device, on_ready, fallback)
+        return
     weights = find_weights(spec)
+    if fallback:
+        raise InputError(f"--fallback needs a student's threshold, and {spec} has none. Give a release of distill.")
     if isinstance(weights, ModelRef) and weights.decides:
         _serve_decisions(weights, host, port, device, on_ready)
     else:
         _serve_language(weights, host, port, device, on_ready)
 
 
-def _serve_decisions(model: ModelRef, host: str, port: int, device: str, on_ready: Callable[[Listening], None]) -> None:
-    _claim(host, port)  # Loading may take a while, so a bad address is refused first.
+def _serve_student(
+    spec: str, host: str, port: int, device: str, on_ready: OnReady, fallback: FallbackOptions | None
+) -> None:
+    address, _ = _claim(host, port)  # Loading may take a while, so a bad address is refused first.
+    big = _open_fallback(fallback, address, port) if fallback else None
+    with suppress(_Stop), _stopped_by_signals():
+        from alambique.serve import drop_in
+        from alambique.students.loading import open_predictor
+        from alambique.task.frame import Frame
+
+        model, decider = resolve(spec), None
+        frame, config = Frame.load(home_of(spec)), model.folder / "config.json"
+        if config.is_file() and "decision" in read_json(config):
+            from alambique.decide.model import load_decider
+
+            decider = load_decider(model.check_model(), device)
+        with open_predictor(spec, device) as predictor:
+            predictor.predict(["Hello"])  # Whatever loads lazily does so now, and fails now.
+            app = drop_in.build_app(drop_in.Student(model.name, predictor, frame, decider), big, _keys())
+            endpoints = "/chat/completions, /completions, /predict" + (", /systemone" if decider else "")
+            _run(app, host, port, model.name, endpoints, on_ready, big.fallback.url if big else None)
+
+
+def _open_fallback(options: FallbackOptions, address: Address, port: int) -> "BigModel":
+    if not (address.is_loopback or _keys()):
+        raise InputError(
+            f"anyone who can reach {address} could spend the fallback's money. Set {KEY} to ask for a key."
+        )
+
+    from alambique.serve.call_log import CallLog
+    from alambique.serve.drop_in import BigModel
+    from alambique.serve.fallback import Fallback
+
+    fallback = Fallback(options.url, options.model)
+    if (theirs := urlsplit(fallback.url)).port == port and theirs.hostname in LOOPBACK:
+        raise InputError(f"--fallback {fallback.url} is this server's own address. Choose another --port.")
+    return BigModel(fallback, CallLog(options.log, fallback.without_key) if options.log else None, options.audit)
+
+
+def _serve_decisions(model: ModelRef, host: str, port: int, device: str, on_ready: OnReady) -> None:
+    _claim(host, port)
     with suppress(_Stop), _stopped_by_signals():
         from alambique.decide.model import load_decider
         from alambique.serve import decisions
 
         app = decisions.build_app(load_decider(model, device), model.name, _keys())
-        with _listen(host, port) as listener:
-            address, port = _address_of(listener)
-            url = f"http://{_authority(_local(address), port)}"
-            listening = Listening(model.name, "/systemone", url, True, check_access(address))
-            decisions.run(app, listener, lambda: on_ready(listening))
+        _run(app, host, port, model.name, "/systemone", on_ready)
 
 
-def _serve_language(
-    weights: Path | ModelRef, host: str, port: int, device: str, on_ready: Callable[[Listening], None]
+def _run(
+    app: "FastAPI", host: str, port: int, name: str, endpoints: str, on_ready: OnReady, fallback: str | None = None
 ) -> None:
+    from alambique.serve import web
+
+    with _listen(host, port) as listener:
+        address, port = _address_of(listener)
+        url = f"http://{_authority(_local(address), port)}"
+        listening = Listening(name, endpoints, url, True, check_access(address), fallback)
+        web.run(app, listener, lambda: on_ready(listening))
+
+
+def _serve_language(weights: Path | ModelRef, host: str, port: int, device: str, on_ready: OnReady) -> None:
     program = llama_server.find_program("llama-server", "`alambique chat` works without it.")
     _claim(host, port)  # An export may take minutes, so a bad address is refused first.
     with suppress(_Stop), _stopped_by_signals():

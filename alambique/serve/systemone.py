@@ -13,17 +13,12 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from alambique.decide.portable import Head, Layout, Pass, TooLong, option_text, state_text, weigh
+from alambique.serve.web import BadRequest
 
 MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
 MAX_OPTION_CHARS = 10_000
 MAX_TOKENS = 1 << 18  # This bounds the work of one request, over all of its questions.
 YES_AND_NO = (("yes", "no"), ("true", "false"), ("sim", "não"))
-
-
-class BadRequest(Exception):
-    def __init__(self, message: str, status: int = 422) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Choice(BaseModel):

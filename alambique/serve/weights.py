@@ -16,6 +16,7 @@ from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
 
 LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")  # llama.cpp finds these from the first.
+DISTILL_FILES = ("verdict.json", "confidence.json")
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,13 @@ def home_of(spec: str) -> Path:
     if path.exists():
         return path.parent if path.is_file() else path
     return resolve(spec).folder
+
+
+def is_student(spec: str) -> bool:
+    """Say whether `spec` is a run or a release that `distill` made. A GGUF that is named by itself is not."""
+    if os.path.isfile(os.path.expanduser(spec)) or spec.endswith(".gguf"):
+        return False
+    return any((home_of(spec) / name).is_file() for name in DISTILL_FILES)
 
 
 def find_weights(spec: str) -> Path | ModelRef:

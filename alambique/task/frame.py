@@ -103,8 +103,11 @@ class Frame:
             asked, reply = call_of(example)
             tools = example.prompt.variables.get("tools") if self.reads_all else None
             return self.read_request(asked, tools), None if reply is None else self.read_reply(reply)
-        text = example.prompt.text
-        return "".join((self.template and self.template.read(Tokens(text))) or [text]), example.answer
+        return self.read_text(example.prompt.text), example.answer
+
+    def read_text(self, text: str) -> str:
+        """Return the student's input for a plain text, which may or may not be in the template."""
+        return "".join((self.template and self.template.read(Tokens(text))) or [text])
 
     def read_reply(self, reply: str) -> str:
         """Return a reply as the answer that the student learns. Tool calls come spelled as JSON."""

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
@@ -17,13 +18,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alambique import api
+from alambique.decide import portable
 from alambique.decide.model import load_decider
 from alambique.decide.portable import Decider
 from alambique.models.resolve import resolve
 from alambique.serve.batching import Batcher
-from alambique.serve.systemone import BadRequest, read_questions
+from alambique.serve.decisions import build_app
+from alambique.serve.systemone import read_questions
+from alambique.serve.web import BadRequest
 from tests.commands import alambique, start
 from tests.encoders import TOPICS, requests
+from tests.serve.apps import running
 
 KEY = "abre-te"
 TOPIC = {"type": "choice", "criteria": dict.fromkeys(TOPICS)}
@@ -130,6 +135,29 @@ def test_waiting_requests_share_one_call_and_options_are_encoded_once(decider):
     first, failed, third = asyncio.run(rounds())
     assert calls == [10 + len(TOPICS), 10, 10]
     assert all(isinstance(each, MemoryError) for each in failed) and np.allclose(first, third, atol=1e-5)
+
+
+def test_a_long_state_is_tokenised_once_and_holds_up_nobody(mini, monkeypatch):
+    entered, go_on, long_texts = threading.Event(), threading.Event(), []
+
+    def slow_encoder(tokenizer, real=portable._text_encoder):
+        def encode(text, **options):
+            if len(text) > 1000:
+                long_texts.append(text)
+                entered.set()
+                go_on.wait(60)
+            return real(tokenizer)(text, **options)
+
+        return encode
+
+    monkeypatch.setattr(portable, "_text_encoder", slow_encoder)
+    body = {"state": "jazz" + " " * 5000 + "now", "questions": dict.fromkeys("abc", TOPIC)}
+    with running(build_app(load_decider(resolve(str(mini))), "mini", [])) as client, ThreadPoolExecutor(1) as other:
+        slow = other.submit(client.post, "/v1/systemone", json=body)
+        assert entered.wait(60)
+        assert client.post("/v1/systemone", json=one(TOPIC)).status_code == 200 and not slow.done()
+        go_on.set()
+        assert slow.result().status_code == 200 and len(long_texts) == 1
 
 
 def one(question, state="jazz"):

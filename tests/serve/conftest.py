@@ -73,13 +73,13 @@ def serving(llama_cpp):
     """`alambique serve` in its own process, on a free port of loopback."""
 
     @contextmanager
-    def serve(model, **environment):
+    def serve(model, *flags, **environment):
         prepare(find_weights(str(model)))  # It is exported here, where torch is already imported.
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("LLAMA_API_KEY", raising=False)
             for name, value in ({"LLAMA_ARG_THREADS": "1"} | environment).items():
                 patch.setenv(name, value)
-            process = start("serve", model, "--port", 0)
+            process = start("serve", model, "--port", 0, *flags)
         try:
             said = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, process.stdout))
             assert said, process.communicate()

@@ -208,7 +208,7 @@ def _json_lines(piece: Piece, lines: Iterator[str]) -> Rows:
             try:
                 yield number, DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                if not line.startswith(SERVE_LOG_START):
+                if not SERVE_LOG_START.startswith(line.rstrip()[: len(SERVE_LOG_START)]):
                     raise _error_at(piece, number, _json_problem(error)) from error
                 log.warning("%s: left out a call that `serve` was stopped in the middle of writing.", piece.file)
 

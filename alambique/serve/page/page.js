@@ -14,32 +14,8 @@ async function call(path, body) {
   return answer;
 }
 
-async function describe() {
-  const [model] = (await call("v1/models")).data;
-  document.title = element("model").textContent = model.id;
-  element("question").value ||= model.question;
-  element("options").value ||= model.options.join("\n");
-}
-
-async function decide() {
-  const options = element("options").value.split("\n").map((line) => line.trim()).filter(Boolean);
-  const criteria = Object.fromEntries(options.map((option) => [option, null]));
-  const asked = { type: "choice", instructions: element("question").value, criteria };
-  const { answers } = await call("v1/systemone", { state: element("state").value, questions: { asked } });
-  const { choice, confidence, probabilities } = answers.asked;
-  element("status").textContent = `${choice}, with a confidence of ${percent(confidence)}`;
-  element("probabilities").replaceChildren();
-  for (const [option, share] of Object.entries(probabilities).sort((a, b) => b[1] - a[1])) {
-    const row = element("probabilities").insertRow();
-    row.insertCell().textContent = option;
-    row.insertCell().append(Object.assign(document.createElement("progress"), { value: share }));
-    row.insertCell().textContent = percent(share);
-  }
-}
-
 async function attempt(action) {
-  element("status").textContent = "";
-  element("probabilities").replaceChildren();
+  for (const each of document.querySelectorAll(".result")) each.replaceChildren();
   try {
     await action();
   } catch (error) {
@@ -47,9 +23,17 @@ async function attempt(action) {
   }
 }
 
-element("form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  attempt(decide);
-});
-element("key").addEventListener("change", () => attempt(describe));
-attempt(describe);
+// Wire a page up: `submit` runs for its form, and `describe` gets the model once the server lets us see it.
+function start(submit, describe = () => {}) {
+  async function load() {
+    const [model] = (await call("v1/models")).data;
+    document.title = element("model").textContent = model.id;
+    describe(model);
+  }
+  element("form").addEventListener("submit", (event) => {
+    event.preventDefault();
+    attempt(submit);
+  });
+  element("key").addEventListener("change", () => attempt(load));
+  attempt(load);
+}
