@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from alambique.api.arguments import Data, Location, data_paths
 from alambique.api.messages import showing_messages
+from alambique.config.schema import COLUMN_JOINER, joined_columns
+from alambique.data.files.header import Named
 from alambique.errors import InputError
 from alambique.formatting import counted
 from alambique.runtime.prediction import Prediction, Predictor
@@ -17,6 +19,8 @@ from alambique.runtime.prediction import Prediction, Predictor
 if TYPE_CHECKING:
     from alambique.data.rows.source import Row
     from alambique.task.frame import Frame
+
+    Inputs = tuple[list[Row], list[str | ValueError]]
 
 OWN_COLUMNS = ("prediction", "confidence", "sure")
 BATCH_ROWS = 256
@@ -26,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @showing_messages()
 def predict(
-    model: Location, *, data: Data, out: Location, columns: Mapping[str, str] | None = None, device: str = "auto"
+    model: Location, *, data: Data, out: Location, columns: Named | None = None, device: str = "auto"
 ) -> dict[str, Any]:
     """Answer every row, write them to the .jsonl, .csv or .xlsx file `out`, and return what `predict --json` prints.
 
@@ -39,7 +43,7 @@ def predict(
 
     spec, path = os.fspath(model), Path(out)
     check_rows_file(path, "--out", OWN_COLUMNS)
-    rows, inputs = _read(data_paths(data), columns, Frame.load(home_of(spec)))
+    rows, inputs = _read_as_trained(data_paths(data), columns, Frame.load(home_of(spec)))
     if path.exists() and any(path.samefile(file.path) for file in {row.file for row in rows}):
         raise InputError(f"--out {path} is also the data, and is not overwritten. Choose another name.")
 
@@ -47,7 +51,9 @@ def predict(
 
     with open_predictor(spec, device) as predictor:
         results = list(_predict_all(predictor, inputs))
-    write_rows(path, *_output(list(typed_fields(rows)), results, path.suffix.lower() != ".jsonl"))
+    joined = {name for name in rows[0].named.values() if COLUMN_JOINER in name}  # The reader added these.
+    sources = [{name: cell for name, cell in row.items() if name not in joined} for row in typed_fields(rows)]
+    write_rows(path, *_output(sources, results, path.suffix.lower() != ".jsonl"))
     failed = [(row, result) for row, result in zip(rows, results, strict=True) if isinstance(result, ValueError)]
     if failed:
         row, cause = failed[0]
@@ -58,9 +64,20 @@ def predict(
     return {"out": str(path), "rows": len(rows), "sure": sure, "unanswered": len(failed)}
 
 
-def _read(
-    paths: list[str], columns: Mapping[str, str] | None, frame: "Frame"
-) -> "tuple[list[Row], list[str | ValueError]]":
+def _read_as_trained(paths: list[str], columns: Named | None, frame: "Frame") -> "Inputs":
+    """Read the input from the columns of training, unless others are named. A single one may have a new name."""
+    if columns or not frame.columns:
+        return _read(paths, {role: joined_columns(names) for role, names in (columns or {}).items()}, frame)
+    try:
+        return _read(paths, dict(frame.columns), frame)
+    except InputError as error:
+        names = COLUMN_JOINER.join(name for _, name in frame.columns)
+        if COLUMN_JOINER in names:
+            raise InputError(f"{error} The student learned from the columns {names}.") from error
+    return _read(paths, {}, frame)
+
+
+def _read(paths: list[str], columns: Named, frame: "Frame") -> "Inputs":
     """Return the rows, and for each the student's input or why it has none."""
     from alambique.data.rows.columns import is_header
     from alambique.data.rows.documents import EmptyPrompt
@@ -71,7 +88,7 @@ def _read(
 
     def with_input(row: "Row") -> "tuple[Row, str | ValueError]":
         try:
-            return row, frame.read_example(example_of(asked_in(call) if (call := call_in(row)) else row))[0]
+            return row, frame.read_example(example_of(asked_in(call) if (call := call_in(row)) else row, layouts))[0]
         except EmptyPrompt:
             return row, ValueError("the input is empty.")
         except (OtherTask, Unusable) as cause:
@@ -79,6 +96,7 @@ def _read(
 
     if not paths:
         raise InputError("no data. Give --data PATH.")
+    layouts: dict[Any, Any] = {}
     known = partial(is_header, named=columns, asking=True)
     found = [pair for path in paths for pair in exam_rows(path, columns, known, with_input)]
     return [row for row, _ in found], [text for _, text in found]

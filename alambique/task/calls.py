@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -64,11 +64,21 @@ def call_of(example: Example) -> tuple[Asked, str | None]:
 
     A conversation that goes on past a tool's result is cut back to the call, since that is what a student can learn.
     """
-    messages, answer = example.prompt.messages, example.answer
+    extras, tools = _without_tools(example.prompt.extras)
+    messages, answer = replace(example.prompt, extras=extras).messages, example.answer
     last = max(index for index, message in enumerate(messages) if message["role"] == "user")
     if calls := next((message["tool_calls"] for message in messages[last:] if message.get("tool_calls")), None):
         messages, answer = messages[: last + 1], spell_calls(calls)
-    return Asked.of(messages, example.prompt.variables.get("tools"), example.row.fields.get("response_format")), answer
+    return replace(Asked.of(messages, None, example.row.fields.get("response_format")), tools=tools), answer
+
+
+@lru_cache(maxsize=256)
+def _without_tools(extras: str) -> tuple[str, str | None]:
+    """Return a prompt's extras without its tools, and their digest. Most rows of a log have the same."""
+    if not extras:
+        return "", None
+    details, variables = json.loads(extras)
+    return json.dumps([details, {}]), tools_digest(variables.get("tools"))
 
 
 def spell_calls(tool_calls: Sequence[dict[str, Any]]) -> str:

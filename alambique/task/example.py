@@ -81,9 +81,12 @@ def _read_together(specs: Sequence[str], columns: Named | None, blank: Blank, pu
     return examples
 
 
-def example_of(row: Row) -> Example:
-    """Return one row's example. With no other rows to judge by, a blank answer is no answer."""
-    example = _example({}, row)
+def example_of(row: Row, layouts: "dict[tuple[str, ...], _Layout] | None" = None) -> Example:
+    """Return one row's example. With no other rows to judge by, a blank answer is no answer.
+
+    Give the rows of one file the same `layouts`, at first empty, which remember what their columns mean.
+    """
+    example = _example({} if layouts is None else layouts, row)
     return example if example.answer else replace(example, answer=None)
 
 

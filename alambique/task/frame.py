@@ -15,6 +15,9 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from alambique.data.files.header import field_key
+from alambique.data.rows.columns import PROMPT, TEXT
+from alambique.data.rows.joining import ANSWER_ROLES
 from alambique.data.rows.logs import MARK
 from alambique.data.rows.messages import Message
 from alambique.data.rows.source import Row
@@ -56,6 +59,7 @@ class Frame:
     needs_tools: bool = True  # It is false if the tools were given beside rows that have none.
     replies: Literal["text", "fenced", "calls"] = "text"
     no_call: str | None = None  # This is the reply that calls no tool, if it was always the same.
+    columns: tuple[tuple[str, str], ...] = ()  # These are the roles and columns that a table's input was read from.
 
     def save(self, folder: Path) -> None:
         write_record(folder / FRAME_FILE, json.loads(json.dumps({"format": FORMAT} | asdict(self))))
@@ -159,7 +163,8 @@ def _bare(example: Example, text: str, answer: str | None) -> Example:
             k: row.fields[k] for k in ("id", MARK) if k in row.fields
         }
         row = Row(row.file, row.place, fields)
-    return replace(example, row=row, prompt=Prompt((("user", text),), bare=True), answer=answer)
+    spans = example.spans if text == example.prompt.turns[-1][1] else ()
+    return replace(example, row=row, prompt=Prompt((("user", text),), bare=True), answer=answer, spans=spans)
 
 
 def learn_frame(examples: Sequence[Example], task: str | None = None, tools: Any = None) -> tuple[Frame, list[Example]]:
@@ -170,7 +175,7 @@ def learn_frame(examples: Sequence[Example], task: str | None = None, tools: Any
     chats = list(filter(is_call, examples))
     if task and not chats:
         raise InputError("--task picks a task in a log of calls, and these rows are no such log. Leave it out.")
-    frame = Frame()
+    frame = Frame(columns=_input_columns(examples[0].row) if examples else ())
     if chats:
         sample = chats if len(chats) <= SAMPLED_CALLS else random.Random(0).sample(chats, SAMPLED_CALLS)
         calls = [call for call in map(call_of, sample) if call[0].turns[-1]["role"] == "user"]
@@ -183,6 +188,14 @@ def learn_frame(examples: Sequence[Example], task: str | None = None, tools: Any
     if tools and not (frame.tools or frame.reads_all):
         frame = replace(frame, tools=tools_digest(tools), needs_tools=False, replies="calls")
     return frame, frame.apply(examples)
+
+
+def _input_columns(row: Row) -> tuple[tuple[str, str], ...]:
+    """Return the columns that were named for the input, or else the one that was guessed to hold it."""
+    if named := tuple((role, name) for role, name in row.named.items() if role not in ANSWER_ROLES):
+        return named
+    read = [name for name, role in row.usage.roles.items() if role in ("prompt", "context")]
+    return (("text", read[0]),) if len(read) == 1 and field_key(read[0]) not in (*PROMPT, *TEXT) else ()
 
 
 def _without_system_prompts(examples: Sequence[Example]) -> list[Example]:

@@ -1,6 +1,5 @@
 """Users' files of decisions."""
 
-
 import pyarrow
 import pyarrow.parquet
 import pytest

@@ -18,7 +18,11 @@ from alambique import api
 from alambique.data.files.writing import write_rows
 from alambique.errors import InputError
 from alambique.runtime.prediction import Prediction, Span
+from alambique.task.example import read_examples
+from alambique.task.frame import learn_frame
 from tests.commands import alambique, refused
+from tests.corpora import write_rows as write_lines
+from tests.logs import pair, request
 
 RELEASE = Path(__file__).parents[1] / "stored" / "format-1-job" / "job" / "release"
 TEXT, ANSWER = "A avó comprou a canção à noite.", {"quem": "A avó", "onde": "à noite"}
@@ -87,6 +91,22 @@ def test_a_row_that_cannot_be_answered_keeps_its_place(first_word, tmp_path):
     ]
     assert list(table["error"]) == ["", "the input is empty.", "the input is too long.", ""]
     assert json.loads(table["spans"][0]) == [{"field": "a.b", "start": 0, "end": 4, "confidence": 0.5}]
+
+
+def test_the_input_is_read_as_in_training(first_word, tmp_path):
+    def answered(trained, columns, new):
+        learn_frame(read_examples(str(write_lines(tmp_path / "train.jsonl", trained)), columns))[0].save(tmp_path)
+        api.predict(tmp_path, data=new, out=tmp_path / "out.jsonl")
+        rows = lines_of(tmp_path / "out.jsonl")
+        assert [row.keys() - {"prediction", "confidence", "sure", "spans", "error"} for row in rows] == [*map(set, new)]
+        return [row.get("error") or row["prediction"]["a"]["b"] for row in rows]
+
+    row = {"Cliente": "Ana de Souza e Silva", "Assunto": "oi", "Corpo": "socorro"}
+    assert answered([{"Corpo": "ajuda", "label": "a"}], None, [row]) == ["socorro"]
+    assert answered([{"Corpo": "ajuda", "label": "a"}], None, [{"text": "outra"}]) == ["outra"]
+    assert answered([row | {"label": "a"}], {"text": ["Assunto", "Corpo"]}, [row]) == ["Assunto:"]
+    calls = [pair(request("refund"), "billing"), pair(request("refund", "Translate."), "reembolso")]
+    assert answered(calls[:1], None, calls) == ["refund", "the call is of another task (it has another system prompt)."]
 
 
 def test_no_other_file_is_overwritten(first_word, tmp_path):

@@ -193,6 +193,15 @@ def test_tasks_are_told_apart_by_their_templates(learn):
     assert learn(rows, task="1")[1] == tickets(30)
 
 
+def test_the_tools_of_a_log_are_held_once(tmp_path):
+    rows = [pair(request(text, tools=TOOLS), label) for text, label in tickets(3)]
+    first, *others = read_examples(str(write_rows(tmp_path / "a.jsonl", rows)))
+    assert first.prompt.variables == {"tools": TOOLS}
+    assert all(
+        e.prompt.extras is first.prompt.extras and e.row.fields["tools"] is first.row.fields["tools"] for e in others
+    )
+
+
 def test_rows_that_share_nothing_stay_as_they_are(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"text": f"Subject: {text}", "label": a} for text, a in tickets(20) * 2])
     examples = read_examples(str(path))

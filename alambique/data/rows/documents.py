@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from alambique.data.files.header import Named, Usage, field_key, flag
@@ -24,6 +25,7 @@ from alambique.data.rows.messages import (
     read_messages,
     unlearned,
 )
+from alambique.data.rows.tools import SharedTools
 from alambique.errors import RowError
 
 Turn = tuple[str, str]  # It holds a role and a content.
@@ -48,7 +50,10 @@ class Document:
     @staticmethod
     def of(messages: Sequence[Message], kind: Kind, variables: dict[str, Any] | None = None) -> "Document":
         details = [{key: value for key, value in m.items() if key not in ("role", "content")} for m in messages]
-        extras = written(shallow([details, variables or {}]), "a message") if variables or any(details) else ""
+        if variables and len(variables) == 1 and isinstance(tools := variables.get("tools"), SharedTools):
+            extras = _with_shared_tools(written(shallow(details), "a message"), tools)
+        else:
+            extras = written(shallow([details, variables or {}]), "a message") if variables or any(details) else ""
         return Document("", tuple((message["role"], message["content"]) for message in messages), kind, extras)
 
     @property
@@ -83,6 +88,11 @@ class Document:
         """Return 64 bits of a hash. Among a billion documents, one false duplicate has a chance of 3%."""
         content = json.dumps(self.turns) + self.extras if self.turns else self.text
         return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8])
+
+
+@lru_cache(maxsize=256)
+def _with_shared_tools(details: str, tools: SharedTools) -> str:
+    return written(shallow([json.loads(details), {"tools": tools}]), "a message")
 
 
 class EmptyPrompt(ValueError):
@@ -310,7 +320,8 @@ def _variables(cells: _Cells) -> dict[str, Any]:
         cells.take("template")
         variables |= {key: value for key, value in given.items() if value not in (None, "", [])}
     if isinstance(tools := structure(cells.peek("tools")), list | dict):
-        tools = [structure(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+        if not isinstance(tools, SharedTools):
+            tools = [structure(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         if all(isinstance(tool, dict) for tool in tools):
             cells.take("tools")
             variables |= {"tools": tools} if tools else {}

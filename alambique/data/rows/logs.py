@@ -15,6 +15,7 @@ from alambique.data.files.header import field_key
 from alambique.data.rows.cells import structure
 from alambique.data.rows.messages import Message, read_messages
 from alambique.data.rows.source import Row
+from alambique.data.rows.tools import share_tools
 from alambique.errors import InputError
 
 MARK = "alambique"  # `serve` adds this key to its replies and to its log, and puts it in the student's ids and name.
@@ -42,6 +43,7 @@ def call_in(row: Row) -> Call | None:
     if ENVELOPE_KEYS.isdisjoint(row.fields) or (row.named and row.header.present(row.named)):
         return None
     if call := _unwrap(row, row.fields):
+        share_tools(call.request)  # It may have been a cell of JSON text.
         row.usage.roles.update((name, field_key(name)) for name in row.fields)  # No column is reported as unused.
     return call
 
@@ -92,7 +94,7 @@ def asked_in(call: Call) -> Row:
     beside = {key: request.get(key) for key in ("system", "response_format")}
     beside |= {"tools": request.get("tools") or request.get("functions"), MARK: call.row.fields.get(MARK)}
     fields = {"messages": messages} | {key: value for key, value in beside.items() if value}
-    return Row(call.row.file, call.row.place, fields)
+    return Row(call.row.file, call.row.place, share_tools(fields))
 
 
 def reply_in(response: Any) -> Message:

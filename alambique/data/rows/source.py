@@ -13,6 +13,7 @@ from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import Implied, IsHeader
 from alambique.data.rows.cells import clean, is_blank
 from alambique.data.rows.readers import read_rows
+from alambique.data.rows.tools import share_tools
 from alambique.errors import InputError
 
 MAX_ROWS = 1_000_000
@@ -80,7 +81,7 @@ def exam_rows(
     """Return what `parse` makes of each of the first `limit` rows. A bare text is a row with the column `text`."""
     usage, named = Usage(), columns or {}
     files = find_files(spec, purpose)
-    stream = ((file, *placed) for file in files for placed in read_rows(file, is_header, implied, named))
+    stream = ((file, at, share_tools(row)) for file in files for at, row in read_rows(file, is_header, implied, named))
     # The rows are counted before any is parsed, which takes several times as long.
     rows = list(islice(stream, min(limit or MAX_ROWS + 1, MAX_ROWS + 1)))
     if len(rows) > MAX_ROWS:
