@@ -26,10 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from alambique.pipeline.decision_parts import DecisionParts
-    from alambique.pipeline.opening import Opened
-    from alambique.pipeline.plan import Plan
-    from alambique.runs.signals import Signals
-    from alambique.trainer.distributed import ProcessGroup
+    from alambique.pipeline.setup import Setup
 
 SAMPLED_ROWS = 1000
 
@@ -132,7 +129,7 @@ class DecisionTask:
         assert self.inputs.base
         return encoder_skeleton(encoder_config(teacher or self.inputs.base), 0 if teacher else self._vocabulary.size)
 
-    def build(self, opened: "Opened", plan: "Plan", group: "ProcessGroup", signals: "Signals") -> "DecisionParts":
+    def build(self, setup: "Setup") -> "DecisionParts":
         from alambique.pipeline.decision_parts import DecisionParts
 
-        return DecisionParts(self, opened.vocabulary, group)
+        return DecisionParts(setup, self.layout, self.dataset)

@@ -1,32 +1,29 @@
 """Build a decision model's parts: an encoder, rows of options, and the decision loss."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.batches import DecisionSource
-from alambique.decide.dataset import own_tokens
+from alambique.decide.dataset import Dataset, own_tokens
 from alambique.decide.encoder import add_marker, freeze_pooler, load_encoder, save_decider
 from alambique.decide.model import load_decider
 from alambique.decide.objective import DecisionLoss
+from alambique.decide.portable import Layout
 from alambique.decide.validation import Validation
+from alambique.pipeline.setup import Setup
 from alambique.runs.state import Figures
-from alambique.trainer.distributed import ProcessGroup
-
-if TYPE_CHECKING:
-    from alambique.pipeline.decision import DecisionTask
 
 
 class DecisionParts:
     cache = None
 
-    def __init__(self, task: "DecisionTask", vocabulary: Vocabulary, group: ProcessGroup) -> None:
-        inputs, recipe, layout, dataset = task.inputs, task.inputs.recipe, task.layout, task.dataset
+    def __init__(self, setup: Setup, layout: Layout, dataset: Dataset) -> None:
+        inputs, recipe, group = setup.inputs, setup.inputs.recipe, setup.group
         assert inputs.base
-        self._vocabulary, self._group = vocabulary, group
-        self.source = DecisionSource(dataset.training, layout, task.stages(), recipe.train.batch, recipe.train.seed)
+        self._vocabulary, self._group = setup.vocabulary, group
+        self.source = DecisionSource(dataset.training, layout, setup.stages, recipe.train.batch, recipe.train.seed)
         self.facts = {name: {"decisions": len(rows)} for name, rows in dataset.training.items()}
         self.valid_tokens = sum(own_tokens(layout, row) for rows in dataset.valid.values() for row in rows)
 

@@ -28,10 +28,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from alambique.pipeline.lm_parts import LanguageParts
-    from alambique.pipeline.opening import Opened
-    from alambique.pipeline.plan import Plan
-    from alambique.runs.signals import Signals
-    from alambique.trainer.distributed import ProcessGroup
+    from alambique.pipeline.setup import Setup
 
 BYTES_PER_TOKEN = 16  # A trained tokenizer stays under this.
 SNIFFED_FILES, SNIFFED_ROWS = 16, 100  # This much of each source is read to see whether it holds conversations.
@@ -108,10 +105,10 @@ class LanguageTask:
 
         return build_skeleton(self.inputs, self.adds_chat, vocabulary, teacher)
 
-    def build(self, opened: "Opened", plan: "Plan", group: "ProcessGroup", signals: "Signals") -> "LanguageParts":
+    def build(self, setup: "Setup") -> "LanguageParts":
         from alambique.pipeline.lm_parts import LanguageParts
 
-        return LanguageParts(opened, plan, group, signals)
+        return LanguageParts(setup, self.adds_chat)
 
     @cached_property
     def _first_documents(self) -> list[Document]:

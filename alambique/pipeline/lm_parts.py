@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from alambique.data.rows.corpus import Corpus
 from alambique.data.tokens.batches import Mixture, Row, Stream
@@ -14,39 +14,34 @@ from alambique.models.copying import start_from_copying
 from alambique.pipeline.choices import build_objective, build_trained_part, build_weights
 from alambique.pipeline.context import longer_advice
 from alambique.pipeline.quantizing import build_rounding
+from alambique.pipeline.setup import Setup
 from alambique.pipeline.warnings import describe_data
-from alambique.runs.signals import Signals
 from alambique.runs.state import Figures
 from alambique.task.swapped_rows import SwappingStream
-from alambique.trainer.distributed import ProcessGroup
-
-if TYPE_CHECKING:
-    from alambique.pipeline.opening import Opened
-    from alambique.pipeline.plan import Plan
 
 
 class LanguageParts:
-    def __init__(self, opened: "Opened", plan: "Plan", group: ProcessGroup, signals: Signals) -> None:
-        inputs, vocabulary, recipe = opened.inputs, opened.vocabulary, opened.inputs.recipe
-        context = recipe.data.context
-        streams = {corpus.name: _stream(opened, corpus) for corpus in inputs.training}
-        self.source = Mixture(streams, opened.task.stages(), recipe.train.batch)
+    def __init__(self, setup: Setup, adds_chat: bool) -> None:
+        inputs, vocabulary, recipe = setup.inputs, setup.vocabulary, setup.inputs.recipe
+        context, group = recipe.data.context, setup.group
+        streams = {corpus.name: _stream(setup, corpus) for corpus in inputs.training}
+        self.source = Mixture(streams, setup.stages, recipe.train.batch)
         self._valid = {
             name: scoring_set(documents, vocabulary, context, recipe.data.valid_tokens)
-            for name, documents in opened.split.valid.items()
+            for name, documents in setup.split.valid.items()
         }
-        self._group, self._signals, self._batch_tokens = group, signals, max(plan.micro_batch * context, 512)
+        self._group, self._signals, self._batch_tokens = group, setup.signals, max(setup.micro_batch * context, 512)
         self.valid_tokens = sum(scored.tokens for scored in self._valid.values())
         self._facts = describe_data(self.source, self._valid, longer_advice(inputs))
-        self.model = build_weights(inputs, opened.task.adds_chat, vocabulary, group.device, plan.precision)
-        if recipe.model.init == "bigrams" and not opened.run.checkpoint_file.exists():
-            rows = _first_shards(streams, opened.task.stages()[0][1])
-            start_from_bigrams(self.model, rows, plan.precision, recipe.train.seed)
+        self.model = build_weights(inputs, adds_chat, vocabulary, group.device, setup.precision)
+        if recipe.model.init == "bigrams" and not setup.run.checkpoint_file.exists():
+            rows = _first_shards(streams, setup.stages[0][1])
+            start_from_bigrams(self.model, rows, setup.precision, recipe.train.seed)
         if recipe.model.init == "copying":
             start_from_copying(self.model)
         self._save = build_trained_part(inputs, vocabulary, self.model)
-        self.objective, self.cache = build_objective(inputs, vocabulary, self.model, group.device, plan.precision)
-        self._rounding = build_rounding(opened, self.model, self.source, group)
+        self.objective, self.cache = build_objective(inputs, vocabulary, self.model, group.device, setup.precision)
+        self._rounding = build_rounding(setup, self.model, self.source)
         self._rounding.follow(self.objective)
 
     @property
@@ -82,9 +77,9 @@ def _first_shards(streams: Mapping[str, Stream], weights: Mapping[str, float]) -
     return rows
 
 
-def _stream(opened: "Opened", corpus: Corpus) -> Stream:
-    data, seed, held_out = opened.inputs.recipe.data, opened.inputs.recipe.train.seed, opened.split.held_out
-    shards = Shards(corpus, held_out, opened.vocabulary, data.context, data.pack)
+def _stream(setup: Setup, corpus: Corpus) -> Stream:
+    data, seed, held_out = setup.inputs.recipe.data, setup.inputs.recipe.train.seed, setup.split.held_out
+    shards = Shards(corpus, held_out, setup.vocabulary, data.context, data.pack)
     if data.swap:
-        return SwappingStream(shards, seed, held_out, opened.vocabulary, data.context, data.swap)
+        return SwappingStream(shards, seed, held_out, setup.vocabulary, data.context, data.swap)
     return Stream(shards, seed)

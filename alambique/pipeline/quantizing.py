@@ -2,7 +2,6 @@
 
 import logging
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -16,13 +15,11 @@ from alambique.digests import BLANK, check_file, sealed_file
 from alambique.errors import InputError
 from alambique.kernels.fast.int16 import int16_products
 from alambique.pipeline.inputs import Inputs
+from alambique.pipeline.setup import Setup
 from alambique.quantize.blocks import Blocks
 from alambique.quantize.layerwise import round_layers
 from alambique.quantize.training import Matrix, Rounding, find_matrices, train_scales, train_weights
 from alambique.trainer.distributed import ProcessGroup
-
-if TYPE_CHECKING:
-    from alambique.pipeline.opening import Opened
 
 CALIBRATION_TOKENS = 32_768
 CALIBRATION_TOKENS_A_MINUTE = 1024  # At 135M weights, a laptop's core spends about a third of that minute on them.
@@ -48,9 +45,9 @@ def check_export(inputs: Inputs, vocabulary: Vocabulary | None) -> None:
         log.warning("This model will not export to GGUF, for llama.cpp or Ollama. %s", error)
 
 
-def build_rounding(opened: "Opened", model: PreTrainedModel, source: Mixture, group: ProcessGroup) -> Rounding:
+def build_rounding(setup: Setup, model: PreTrainedModel, source: Mixture) -> Rounding:
     """Return the rounding that `train.quantize` asks for, which does nothing if that is unset."""
-    recipe = opened.inputs.recipe
+    recipe, group = setup.inputs.recipe, setup.group
     if not recipe.train.quantize:
         return Rounding([])
     matrices = find_matrices(model, recipe.train.quantize)
@@ -59,8 +56,8 @@ def build_rounding(opened: "Opened", model: PreTrainedModel, source: Mixture, gr
     if not recipe.repairs_rounding:
         return train_weights(matrices)
     # A checkpoint holds only what is trained, and another processor would not choose quite the same codes.
-    file = opened.run.checkpoint_file.with_name(ROUNDING_FILE)
-    if not opened.resumed and group.rank == 0:
+    file = setup.run.checkpoint_file.with_name(ROUNDING_FILE)
+    if not setup.resumed and group.rank == 0:
         with int16_products(recipe.train.int16 and group.device.type == "cpu"):
             tensors = _choose_codes(model, matrices, _first_rows(source, recipe), group)
         with sealed_file(file) as scratch:

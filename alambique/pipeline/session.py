@@ -14,6 +14,7 @@ from alambique.kernels.devices import choose_device, is_out_of_memory
 from alambique.kernels.fast.int16 import int16_products
 from alambique.pipeline.opening import Opened
 from alambique.pipeline.plan import EXECUTION_KEYS, Plan, out_of_memory_advice
+from alambique.pipeline.setup import Setup
 from alambique.pipeline.warnings import warn_of_repeats
 from alambique.runs.folder import Summary
 from alambique.runs.heartbeat import Heartbeat
@@ -53,7 +54,20 @@ class Session:
         }
         with self._stopping():
             group.check_shared(opened.run.path)
-            self._parts = opened.task.build(opened, plan, group, signals)
+            self._parts = opened.task.build(
+                Setup(
+                    inputs=opened.inputs,
+                    stages=opened.task.stages(),
+                    split=opened.split,
+                    vocabulary=opened.vocabulary,
+                    run=opened.run,
+                    resumed=opened.resumed,
+                    precision=plan.precision,
+                    micro_batch=plan.micro_batch,
+                    group=group,
+                    signals=signals,
+                )
+            )
         self._cache = self._parts.cache
         if self._cache and plan.teacher_cache_bytes is not None:
             size, rows = human_size(plan.teacher_cache_bytes), f"{len(self._cache.store):,}"

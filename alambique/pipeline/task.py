@@ -19,10 +19,7 @@ if TYPE_CHECKING:
 
     from alambique.logits.cache import CachedTeacher
     from alambique.models.resolve import ModelRef
-    from alambique.pipeline.opening import Opened
-    from alambique.pipeline.plan import Plan
-    from alambique.runs.signals import Signals
-    from alambique.trainer.distributed import ProcessGroup
+    from alambique.pipeline.setup import Setup
     from alambique.trainer.loop import BatchSource
     from alambique.trainer.objective import Objective
 
@@ -91,7 +88,7 @@ class Task(Protocol):
     def skeleton(self, vocabulary: Vocabulary | None, teacher: "ModelRef | None" = None) -> "PreTrainedModel":
         """Return the model to train, or its teacher, without weights."""
 
-    def build(self, opened: "Opened", plan: "Plan", group: "ProcessGroup", signals: "Signals") -> Parts:
+    def build(self, setup: "Setup") -> Parts:
         """Build the batch source, the model, the objective and the validation."""
 
 
