@@ -7,6 +7,7 @@ digests as `sha256sum` would. An older file has no digest, and is taken as it is
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from alambique.errors import InputError
 from alambique.files import atomic_file, content_hash, read_json, set_modes, sha256_file, write_json
 
 KEY = "digest"
-LISTING = "alambique.sha256"
+LISTING, CHECKSUMS = "alambique.sha256", "CHECKSUMS"  # The second is a release's listing.
 RESTORE = "Restore it from a copy."
 
 _RECORD_MARK, _FILE_MARK = "alambique-record:", "alambique-file:"
@@ -136,15 +137,32 @@ def write_listing(folder: Path, leaving_out: Collection[str] = ()) -> None:
     (folder / LISTING).write_bytes("".join(lines).encode())
 
 
+def parse_listing(content: bytes) -> dict[str, str]:
+    """Return the SHA-256 of each name in what `sha256sum` wrote, or raise a ValueError that names the faulty line."""
+    digests: dict[str, str] = {}
+    for number, line in enumerate(content.removeprefix(BOM_UTF8).splitlines(), start=1):
+        if not line.strip():
+            continue
+        if not (match := _LISTED.fullmatch(line.decode(errors="replace"))):
+            raise ValueError(f"line {number}: not a SHA-256 and a name")
+        if (name := match[2]) in digests or not stays_inside(name):
+            raise ValueError(f"line {number}: {name!r} {'is listed twice' if name in digests else 'leaves the folder'}")
+        digests[name] = match[1].lower()
+    if not digests:
+        raise ValueError("it lists no file")
+    return digests
+
+
 def changed_files(listing: Path, wanted: Callable[[str], bool] = bool, reread: bool = False) -> list[Path]:
     """Return the `wanted` files of a listing that are missing or differ. `reread` trusts no remembered hash."""
     if not listing.is_file():
         return []
-    lines = listing.read_text("utf-8-sig", "replace").splitlines()
-    matches = [_LISTED.fullmatch(line) for line in lines if line.strip()]
-    digests = {match[2]: match[1].lower() for match in matches if match and _stays_inside(match[2])}
-    if not digests or len(digests) < len(matches):
-        raise DamagedError(f"{listing} is damaged. Restore it, or delete it to use the files beside it unchecked.")
+    try:
+        digests = parse_listing(listing.read_bytes())
+    except ValueError as error:
+        raise DamagedError(
+            f"{listing} is damaged ({error}). Restore it, or delete it to use the files beside it unchecked."
+        ) from error
     files = {listing.parent / name: digest for name, digest in digests.items() if wanted(name)}
     hashed = sha256_file if reread else content_hash
     return [file for file, digest in files.items() if not (file.is_file() and hashed(file) == digest)]
@@ -157,5 +175,6 @@ def check_listed(listing: Path, advice: str, wanted: Callable[[str], bool] = boo
         raise DamagedError(f"{file} {fault} {listing.name}. {advice}")
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
+    """Say whether a listed name is a plain path inside its folder, on every system."""
     return name.isprintable() and not re.search(r"\\|^\w:", name) and not {"", ".", ".."} & set(name.split("/"))

@@ -5,11 +5,10 @@ import logging
 import re
 from pathlib import Path
 
-from alambique.digests import LISTING, DamagedError, changed_files, check_listed
+from alambique.digests import CHECKSUMS, LISTING, DamagedError, changed_files, check_listed
 from alambique.files import content_hash
 from alambique.runs.history import HISTORY_FILE
 
-CHECKSUMS = "CHECKSUMS"
 NOT_LOADED = ("README.md", "recipe.toml", "log.jsonl", ".py", ".gguf")  # A release's model loads without these.
 
 log = logging.getLogger(__name__)

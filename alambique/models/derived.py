@@ -8,8 +8,7 @@ import yaml
 
 from alambique.config.schema import Recipe
 from alambique.digests import write_listing
-from alambique.models.front_matter import read_front_matter
-from alambique.models.lineage import TRAINED, as_ancestor, history_of, licensed_folder
+from alambique.models.lineage import TRAINED, as_ancestor, card_metadata, history_of, licensed_folder
 from alambique.models.resolve import ModelRef
 from alambique.runs.folder import Summary
 from alambique.runs.gates import GATES_FILE, Verdict, failures_of, write_gates
@@ -25,7 +24,7 @@ class Inheritance:
     def __init__(self, parent: ModelRef) -> None:
         self._parent, self._earlier = as_ancestor(parent), history_of(parent)
         licensed = licensed_folder(parent)
-        self._declared = read_front_matter(licensed) if licensed else {}
+        self._declared = card_metadata(licensed) if licensed else {}
         files = sorted(licensed.iterdir()) if licensed else []
         self._terms = {file.name: file.read_bytes() for file in files if TERMS.fullmatch(file.name) and file.is_file()}
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from yaml import YAMLError
 
 from alambique.config.locations import HUB_NAME
 from alambique.errors import InputError
@@ -83,6 +86,19 @@ def inherited_failures(model: ModelRef) -> list[Verdict]:
 def gates_of(model: ModelRef) -> list[Verdict]:
     """Return the model's own gates, or else the failed ones that it inherits."""
     return read_gates(model.folder, model.run) or inherited_failures(model)
+
+
+def card_metadata(folder: Path) -> dict[str, Any]:
+    """Return what the folder's README.md declares, which is nothing if it has no such file or YAML block."""
+    from huggingface_hub import metadata_load
+
+    card = folder / "README.md"
+    try:
+        return (metadata_load(card) if card.is_file() else None) or {}
+    except (ValueError, YAMLError, RecursionError) as error:
+        raise InputError(
+            f"{card}: it is not UTF-8, or its block between --- lines is not valid YAML. Fix it."
+        ) from error
 
 
 def licensed_folder(model: ModelRef) -> Path | None:

@@ -1,21 +1,19 @@
 """A release's CHECKSUMS, in the format that `sha256sum -c` reads, so that it can be checked without Alambique."""
 
 import os
-import re
 from pathlib import Path
 
+from alambique.digests import CHECKSUMS, parse_listing, stays_inside
 from alambique.errors import AlambiqueError, InputError
 from alambique.files import sha256_file, write_text
 
-CHECKSUMS = "CHECKSUMS"
 IGNORED = frozenset({".git", ".gitattributes", ".cache", ".DS_Store"})  # added by git, the Hub's client and macOS
-LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](.+)")
 
 
 def write_checksums(folder: Path) -> None:
     names = _names_in(folder)
     for name in names:
-        if not _is_plain(name):
+        if not stays_inside(name):
             raise InputError(f"{name!r} cannot be a file's name in a release. Rename it.")
     write_text(folder / CHECKSUMS, "".join(f"{sha256_file(folder / name)}  {name}\n" for name in names))
 
@@ -27,7 +25,7 @@ def verify(folder: Path) -> list[str]:
     if not (folder / CHECKSUMS).is_file():
         raise InputError(f"{folder} is not a release: it has no {CHECKSUMS}. Make one with `alambique release`.")
     try:
-        expected = parse_checksums((folder / CHECKSUMS).read_bytes(), str(folder / CHECKSUMS))
+        expected = parse_listing((folder / CHECKSUMS).read_bytes())
         # Only names found by walking the folder are opened, whatever CHECKSUMS says.
         present = set(_names_in(folder))
         faults = {
@@ -35,33 +33,13 @@ def verify(folder: Path) -> list[str]:
             "missing": list(expected.keys() - present),
             "extra": list(present - expected.keys()),
         }
+    except ValueError as error:
+        raise AlambiqueError(f"{folder / CHECKSUMS}, {error}. Do not trust this copy: get it again.") from error
     except OSError as error:
         raise AlambiqueError(f"{error.filename}: {error.strerror}. Make it readable and try again.") from error
     if report := "; ".join(f"{fault}: {', '.join(sorted(names))}" for fault, names in faults.items() if names):
         raise AlambiqueError(f"{folder} does not match its {CHECKSUMS} ({report}). Download or release it again.")
     return sorted(expected)
-
-
-def parse_checksums(content: bytes, source: str) -> dict[str, str]:
-    """SHA-256 by file name. A name that leads out of the release is refused."""
-    digests: dict[str, str] = {}
-    for number, line in enumerate(content.removeprefix(b"\xef\xbb\xbf").splitlines(), start=1):
-        if not line.strip():
-            continue
-        if not (match := LINE.fullmatch(line.decode(errors="replace"))):
-            raise AlambiqueError(f"{source}, line {number}: not a SHA-256 and a name. Download or release it again.")
-        name = match[2].removeprefix("./")
-        if not _is_plain(name) or name in digests:
-            problem = "is listed twice" if name in digests else "is not a path inside the release"
-            raise AlambiqueError(f"{source}, line {number}: {name!r} {problem}. Do not trust this copy.")
-        digests[name] = match[1].lower()
-    if not digests:
-        raise AlambiqueError(f"{source} lists no file. Download or release it again.")
-    return digests
-
-
-def _is_plain(name: str) -> bool:
-    return name.isprintable() and not re.search(r"\\|^\w:", name) and not {"", ".", ".."} & set(name.split("/"))
 
 
 def _has_digest(path: Path, digest: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alambique.errors import InputError
-from alambique.models.front_matter import read_front_matter
+from alambique.models.lineage import card_metadata
 from alambique.release.licence_texts import APACHE, OTHER, recognise, standard_text, wording
 
 logger = logging.getLogger(__name__)
@@ -76,11 +76,11 @@ def _read_supplied(path: Path) -> bytes:
 
 
 def _declared(base: Path) -> str | None:
-    declared = read_front_matter(base).get("license") or ""
+    declared = card_metadata(base).get("license") or ""
     if isinstance(declared, list) and len(declared) == 1:
         declared = declared[0]
     name = str(declared).strip().lower()
-    if name in ("", "unknown", "null", "~"):
+    if name in ("", "unknown"):
         return None
     return name if re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name) else OTHER
 

@@ -38,7 +38,9 @@ def decide_contents(model: ModelRef, options: ReleaseOptions) -> Contents:
         raise AlambiqueError(f"{'; '.join(failed)}. --force releases it all the same, and its card will say so.")
     formats = kind_of(model.check_model()).choose_formats(model, list(dict.fromkeys(options.formats)))
     if options.quants and "gguf" not in formats:
-        _refuse_unused_quants(options)
+        raise InputError(
+            f"--quant {options.quants[0]} is a type of GGUF, and this release has none. Add --format gguf."
+        )
     quants = choose_quants(model, options.quants) if "gguf" in formats else []
     licence = choose_licence(licensed_folder(model), options.licence, stated_licence(model))
     if recipe and options.licence is None:
@@ -88,13 +90,6 @@ def _check_labels(options: ReleaseOptions, recipe: Recipe | None) -> str:
 
         check_repo_name(options.repo)
     return check_version(options.version, recipe.release.lowest_version if recipe else None)
-
-
-def _refuse_unused_quants(options: ReleaseOptions) -> None:
-    problem = f"--quant {options.quants[0]} is a type of GGUF, and this release has none. Add --format gguf."
-    if set(options.quants) - {"q8_0", "f16"}:
-        raise InputError(problem)
-    log.warning(problem)  # Scripts have always been able to pass these two with any format.
 
 
 def _warn_of_borrowed_terms(recipe: Recipe, licence: Licence) -> None:

@@ -19,10 +19,11 @@ from typing import Any, TypeVar
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
+from alambique.digests import CHECKSUMS, parse_listing
 from alambique.errors import AlambiqueError, InputError
 from alambique.files import sha256_file
-from alambique.models.front_matter import read_front_matter
-from alambique.release.checksums import CHECKSUMS, IGNORED, parse_checksums, verify
+from alambique.models.lineage import card_metadata
+from alambique.release.checksums import IGNORED, verify
 from alambique.release.versions import SEMANTIC, check_version, precedence
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
@@ -67,8 +68,8 @@ class _Remote:
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(str(self.api.hf_hub_download(self.name, CHECKSUMS, revision=commit, cache_dir=scratch)))
             try:
-                return set(parse_checksums(path.read_bytes(), CHECKSUMS))
-            except AlambiqueError:
+                return set(parse_listing(path.read_bytes()))
+            except ValueError:
                 return set()  # someone else's file of the same name
 
     def check_token(self) -> None:
@@ -112,7 +113,7 @@ def publish(folder: Path, repo: str, *, private: bool, dry_run: bool) -> dict[st
     """
     check_repo_name(repo)
     names = sorted([*verify(folder), CHECKSUMS])
-    version = read_front_matter(folder).get("version")
+    version = card_metadata(folder).get("version")
     if not isinstance(version, str):
         raise InputError(f"{folder / 'README.md'} declares no version. Make the folder with `alambique release`.")
     tag = f"v{check_version(version)}"

@@ -195,7 +195,7 @@ def test_several_types_with_a_schema_and_a_threshold_give_the_same_bytes_twice(
 
 
 def test_a_type_without_a_gguf_is_refused(tmp_path, pair_run):
-    flags = "--version", "1.0.0", "--format", "transformers", "--quant", "q4_0", "--out", tmp_path / "r"
+    flags = "--version", "1.0.0", "--format", "transformers", "--quant", "q8_0", "--out", tmp_path / "r"
     assert "--format gguf" in refused("release", pair_run, *flags)
 
 

@@ -1,9 +1,10 @@
-"""List a model's tensors, with llama.cpp's name for each and the order in which it wants the rows."""
+"""List a model's tensors, with the name that `gguf` gives each and the order in which llama.cpp wants the rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 
 from alambique.errors import InputError
 from alambique.release.gguf.architecture import Architecture
@@ -37,83 +38,81 @@ class Slot:
         return rows + self.offset if self.offset else rows
 
 
-Modules = dict[str, list[Slot]]  # The slots of each module's weight, named without ".weight".
+Modules = dict[str, tuple[int, ...]]  # This is the shape of each module's weight, named without ".weight".
+
+# gguf's table lacks Granite 4's feed-forward layer, whose first matrix is Llama's gate on top of its up.
+_IN_LLAMAS_TERMS = {
+    "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
+    "shared_mlp.output_linear": ("mlp.down_proj",),
+}
+_ARCHITECTURES = {name: architecture for architecture, name in MODEL_ARCH_NAMES.items()}
 
 
 def _attention(shape: Architecture) -> Modules:
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    lfm2, interleaved = shape.model_type == "lfm2", shape.family.interleaved
-    modules = {f"self_attn.{'out' if lfm2 else 'o'}_proj": [Slot("attn_output", (hidden, queries))]}
+    lfm2 = shape.model_type == "lfm2"
+    modules: Modules = {f"self_attn.{'out' if lfm2 else 'o'}_proj": (hidden, queries)}
     if shape.model_type == "phi3":
-        return modules | {"self_attn.qkv_proj": [Slot("attn_qkv", (queries + 2 * keys, hidden))]}
+        return modules | {"self_attn.qkv_proj": (queries + 2 * keys, hidden)}
     if shape.model_type in ("qwen3", "gemma3_text", "lfm2"):
-        norm = "layernorm" if lfm2 else "norm"
-        modules |= {f"self_attn.{x}_{norm}": [_norm(f"attn_{x}_norm", shape, shape.head_dim)] for x in "qk"}
-    return modules | {
-        "self_attn.q_proj": [Slot("attn_q", (queries, hidden), shape.heads if interleaved else 0)],
-        "self_attn.k_proj": [Slot("attn_k", (keys, hidden), shape.kv_heads if interleaved else 0)],
-        "self_attn.v_proj": [Slot("attn_v", (keys, hidden))],
-    }
+        modules |= {f"self_attn.{x}_{'layernorm' if lfm2 else 'norm'}": (shape.head_dim,) for x in "qk"}
+    return modules | {f"self_attn.{x}_proj": (queries if x == "q" else keys, hidden) for x in "qkv"}
 
 
 def _convolution(hidden: int, length: int) -> Modules:
-    return {
-        "conv.conv": [Slot("shortconv.conv", (hidden, length))],
-        "conv.in_proj": [Slot("shortconv.in_proj", (3 * hidden, hidden))],
-        "conv.out_proj": [Slot("shortconv.out_proj", (hidden, hidden))],
-    }
+    return {"conv.conv": (hidden, length), "conv.in_proj": (3 * hidden, hidden), "conv.out_proj": (hidden, hidden)}
 
 
 def _feed_forward(shape: Architecture) -> Modules:
-    gate, up = (Slot(name, (shape.ffn, shape.hidden)) for name in ("ffn_gate", "ffn_up"))
-    down = Slot("ffn_down", (shape.hidden, shape.ffn))
+    up, both, down = (shape.ffn, shape.hidden), (2 * shape.ffn, shape.hidden), (shape.hidden, shape.ffn)
     match shape.model_type:
         case "phi3":
-            return {"mlp.gate_up_proj": [Slot("ffn_up", (2 * shape.ffn, shape.hidden))], "mlp.down_proj": [down]}
+            return {"mlp.gate_up_proj": both, "mlp.down_proj": down}
         case "granitemoehybrid":
-            halves = [gate, replace(up, first_row=shape.ffn)]
-            return {"shared_mlp.input_linear": halves, "shared_mlp.output_linear": [down]}
+            return {"shared_mlp.input_linear": both, "shared_mlp.output_linear": down}
         case "lfm2":
-            return {"feed_forward.w1": [gate], "feed_forward.w3": [up], "feed_forward.w2": [down]}
-    return {"mlp.gate_proj": [gate], "mlp.up_proj": [up], "mlp.down_proj": [down]}
+            return {"feed_forward.w1": up, "feed_forward.w3": up, "feed_forward.w2": down}
+    return {"mlp.gate_proj": up, "mlp.up_proj": up, "mlp.down_proj": down}
 
 
 def _norms(shape: Architecture) -> Modules:
-    names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+    names = ["input_layernorm", "post_attention_layernorm"]
     if shape.model_type == "lfm2":
-        names = {"operator_norm": "attn_norm", "ffn_norm": "ffn_norm"}
+        names = ["operator_norm", "ffn_norm"]
     elif shape.model_type == "gemma3_text":
-        names["post_attention_layernorm"] = "post_attention_norm"
-        names |= {"pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm"}
-    return {module: [_norm(name, shape, shape.hidden)] for module, name in names.items()}
+        names += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    return dict.fromkeys(names, (shape.hidden,))
 
 
-def _norm(name: str, shape: Architecture, width: int) -> Slot:
-    return Slot(name, (width,), offset=float(shape.model_type == "gemma3_text"))
-
-
-def _is_biased(slot: Slot, shape: Architecture) -> bool:
-    if slot.name in ("attn_q", "attn_k", "attn_v"):
-        return shape.attention_bias or shape.model_type == "qwen2"
-    return shape.attention_bias if slot.name == "attn_output" else shape.mlp_bias and len(slot.shape) == 2
+def _is_biased(module: str, shape: Architecture) -> bool:
+    if module.startswith("self_attn.") and module.endswith("_proj"):
+        return shape.attention_bias or (shape.model_type == "qwen2" and module != "self_attn.o_proj")
+    return shape.mlp_bias and module.startswith("mlp.")
 
 
 def _all_slots(shape: Architecture, has_head: bool) -> dict[str, list[Slot]]:
-    last, name = ("embedding_norm", "token_embd_norm") if shape.model_type == "lfm2" else ("norm", "output_norm")
-    slots = {
-        EMBEDDING: [Slot("token_embd.weight", (shape.vocab_size, shape.hidden))],
-        f"model.{last}.weight": [_norm(f"{name}.weight", shape, shape.hidden)],
-    }
-    if has_head:  # Without one, llama.cpp uses the embedding.
-        slots[HEAD] = [Slot("output.weight", (shape.vocab_size, shape.hidden))]
+    names = get_tensor_name_map(_ARCHITECTURES[shape.name], shape.layers)
+    rotary = {"self_attn.q_proj": shape.heads, "self_attn.k_proj": shape.kv_heads} if shape.family.interleaved else {}
+    slots: dict[str, list[Slot]] = {}
+
+    def add(prefix: str, module: str, size: tuple[int, ...], suffix: str = "weight") -> None:
+        parts = _IN_LLAMAS_TERMS.get(module, (module,))
+        rows, offset = size[0] // len(parts), float(shape.model_type == "gemma3_text" and module.endswith("norm"))
+        slots[f"{prefix}{module}.{suffix}"] = [
+            Slot(f"{names[prefix + part]}.{suffix}", (rows, *size[1:]), rotary.get(module, 0), place * rows, offset)
+            for place, part in enumerate(parts)
+        ]
+
+    for name in (EMBEDDING, HEAD) if has_head else (EMBEDDING,):  # Without a head, llama.cpp uses the embedding.
+        add("", name.removesuffix(".weight"), (shape.vocab_size, shape.hidden))
+    add("model.", "embedding_norm" if shape.model_type == "lfm2" else "norm", (shape.hidden,))
     for layer in range(shape.layers):
         length = shape.convolutions.get(layer)
         mixing = _convolution(shape.hidden, length) if length else _attention(shape)
-        for module, parts in (_norms(shape) | mixing | _feed_forward(shape)).items():
-            source, prefix = f"model.layers.{layer}.{module}", f"blk.{layer}."
-            slots[f"{source}.weight"] = [replace(part, name=f"{prefix}{part.name}.weight") for part in parts]
-            if _is_biased(first := parts[0], shape):
-                slots[f"{source}.bias"] = [replace(first, name=f"{prefix}{first.name}.bias", shape=first.shape[:1])]
+        for module, size in (_norms(shape) | mixing | _feed_forward(shape)).items():
+            add(f"model.layers.{layer}.", module, size)
+            if _is_biased(module, shape):
+                add(f"model.layers.{layer}.", module, size[:1], "bias")
     return slots
 
 
