@@ -26,7 +26,7 @@ def trained_vocabulary(inputs: Inputs, weights: Mapping[str, float], split: Spli
     shares = [weights[corpus.name] / sum(weights.values()) for corpus in training]
     key = fingerprint([1, size, shares, sorted(split.held_out), [corpus.fingerprint for corpus in training]])
     if inputs.recipe.tokenizer.task:
-        key = fingerprint([key, "task", 1])
+        key = fingerprint([key, "task", 2])
     cached = cache_folder() / "tokenizers" / f"{key[:32]}.json"
 
     def train() -> dict[str, str]:

@@ -4,6 +4,9 @@ Extraction is mostly copying, and an ordinary BPE spells a word one way after a 
 Here no merge crosses the start of a word, so a value has the same tokens in the prompt and in the answer. Only the
 common words around the values keep their space, which shortens a prompt and shows one token ahead where a value ends.
 The fixed text between the values of a JSON answer becomes whole tokens.
+
+Anyone can read a released tokenizer, so it holds whole only the words that many rows have, in lower case and outside
+copied values. Any other word, and so a name, is spelt in pieces of three letters at most.
 """
 
 import json
@@ -13,14 +16,19 @@ from collections.abc import Iterator, Sequence
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
-from alambique.data.tokens.train_tokenizer import END_TOKEN, QWEN2_SPLIT, train_tokenizer
+from alambique.data.tokens.train_tokenizer import END_TOKEN, QWEN2_SPLIT, shrunk, train_tokenizer
 from alambique.task.fields import COPIED_SHARE, Fields, leaves, places
 
-FEWEST_ROWS = 3  # A span that is seen less often is spelt in pieces, and so is never stored in the tokenizer.
+FEWEST_ROWS, FEWEST_SHARE = 10, 0.001  # Text that fewer rows have is spelt in pieces.
+SPARE = 8
+PIECE_LETTERS, PIECE_BYTES = 3, 5  # Two Chinese characters may be a name, and take six bytes.
 WORD = re.compile(r"[^\W\d_]+|[^\x00-\x7f]")
 SPACED_WORD = re.compile(r" [^\W\d_]+")
-FEWEST_SPACED = 8
 MOST_STARTING = 0.1  # A word that starts a value more often than this does not keep its space.
+# Ollama garbles an added token that is not ASCII, and a run of capitalised words may be a person's name.
+NOT_IN_MACROS = re.compile(r"\w*(?:[^\x00-\x7f]\w*)+|[A-Z]\w*(?: (?:\w+ )?[A-ZÀ-Þ]\w*)+")
+JSON_MARK = re.compile(r'["{}\[\]]')  # A span without one would also match inside the words of a prompt.
+AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 # This is Llama 3's split, with which llama.cpp looks a whole word up before it merges anything.
 LLAMA3_SPLIT = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
@@ -28,17 +36,23 @@ LLAMA3_SPLIT = QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 def train_task_tokenizer(pairs: Sequence[tuple[str, str]], size: int) -> Tokenizer:
     """Return a tokenizer of at most `size` tokens for these (prompt, answer) pairs."""
     fields, room = Fields.learn(pairs), max(size - 257, 0)
-    spans = Counter(span for _, answer in pairs for span in dict.fromkeys(_envelope(answer, fields)))
-    macros = [span for span in _ranked(spans) if spans[span] >= FEWEST_ROWS and len(span) > 1][: room // 2]
-    known = re.compile("|".join(map(re.escape, sorted(macros, key=len, reverse=True))) or "$^")
+    fewest = max(FEWEST_ROWS, FEWEST_SHARE * len(pairs))
+    common, private = _sort_words(pairs, fields, fewest)
+    spans = Counter(span for _, answer in set(pairs) for span in set(_envelope(answer, fields)))
+    macros = [span for span in _ranked(spans) if spans[span] >= FEWEST_ROWS][: room // 2]
+    macros.sort(key=len, reverse=True)  # Ollama looks for them in this order, and llama.cpp for the longest first.
+    known = re.compile("|".join(map(re.escape, macros)) or "$^")
     texts = [text for prompt, answer in pairs for text in (prompt, *known.split(answer))]
-    spaced = _words_around_values(pairs, fields)[: room // 4] if fields.copied else []
+    spaced = [word for word in _words_around_values(pairs, fields) if word[1:] in common] if fields.copied else []
+    spaced = spaced[: room // 4]
     if fields.copied or (not macros and _copies_words(pairs)):
         whole = set(spaced)
         texts = [SPACED_WORD.sub(lambda word: " " if word[0] in whole else word[0], text) for text in texts]
         texts = [word for text in texts for word in WORD.findall(text)]
     # llama.cpp refuses a BPE that has no merge, and rows of digits alone would give none.
-    tokenizer = _with_whole_words(train_tokenizer([*texts, "de", "de"], size - len(macros) - len(spaced)), spaced)
+    merged = size - len(macros) - len(spaced)
+    tokenizer = train_tokenizer([*texts, "de", "de"], SPARE * size)
+    tokenizer = _with_whole_words(shrunk(_without_private_tokens(tokenizer, common, private), merged), spaced)
     tokenizer.add_tokens([AddedToken(macro, normalized=False) for macro in macros])
     # A fixed first token gives attention a place to rest, other than the prompt's first word.
     begin = [(END_TOKEN, tokenizer.token_to_id(END_TOKEN))]
@@ -48,6 +62,49 @@ def train_task_tokenizer(pairs: Sequence[tuple[str, str]], size: int) -> Tokeniz
 
 def _ranked(counts: Counter[str]) -> list[str]:
     return sorted(counts, key=lambda text: (-counts[text], text))
+
+
+def _spelling(text: str) -> str:
+    """Return `text` as a byte-level vocabulary spells it, with a character for each byte."""
+    return AS_BYTES.pre_tokenize_str(text)[0][0]
+
+
+def _sort_words(pairs: Sequence[tuple[str, str]], fields: Fields, fewest: float) -> tuple[set[str], set[str]]:
+    """Return the words that the tokenizer may hold whole, and all the others."""
+    outside, inside = Counter[str](), Counter[str]()
+    for prompt, answer in set(pairs):
+        values = " ".join(str(leaf.value) for leaf in leaves(answer) if leaf.path in fields.copied)
+        copied = set(WORD.findall(values.lower()))
+        for word in set(WORD.findall(f"{prompt} {answer}")):
+            (inside if word.lower() in copied else outside)[word] += 1
+    words = outside + inside
+    # "Quero" passes if "quero" does. "maria", as in an address, fails if it is more often "Maria".
+    plain = {word for word, rows in outside.items() if rows >= max(fewest, inside[word] / 2) and word == word.lower()}
+    plain = {word for word in plain if 2 * words[word] > words[word.capitalize()] or word == word.capitalize()}
+    common = {word for word in words if word.lower() in plain}
+    return common, words.keys() - common
+
+
+def _without_private_tokens(tokenizer: Tokenizer, common: set[str], private: set[str]) -> Tokenizer:
+    """Drop every token that is neither a part of a common word nor a short piece, and the merges that need it."""
+    layout, readable = json.loads(tokenizer.to_str()), "\n".join(_spelling(f" {word}") for word in common)
+
+    def is_public(token: str) -> bool:
+        text = tokenizer.decoder.decode([token])
+        letters = "".join(WORD.findall(text))
+        is_short = len(letters) <= PIECE_LETTERS and len(token) - (len(text) - len(letters)) <= PIECE_BYTES
+        return token in readable or letters in common or (is_short and (len(letters) < 3 or letters not in private))
+
+    model = layout["model"]
+    merged = {left + right for left, right in model["merges"]}
+    kept, merges = model["vocab"].keys() - merged, []
+    for left, right in model["merges"]:
+        if left in kept and right in kept and is_public(left + right):
+            kept.add(left + right)
+            merges.append([left, right])
+    tokens = sorted(kept, key=model["vocab"].__getitem__)
+    model |= {"vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges}
+    return Tokenizer.from_str(json.dumps(layout))
 
 
 def _words_around_values(pairs: Sequence[tuple[str, str]], fields: Fields) -> list[str]:
@@ -60,34 +117,30 @@ def _words_around_values(pairs: Sequence[tuple[str, str]], fields: Fields) -> li
             first = word.start() + 1
             starting[word[0]] += any(start == first for start, _ in spans)
             (inside if any(start <= first < stop for start, stop in spans) else outside)[word[0]] += 1
-    return [
-        word
-        for word in _ranked(outside)
-        if outside[word] >= max(FEWEST_SPACED, inside[word] / 2, starting[word] / MOST_STARTING)
-    ]
+    return [word for word in _ranked(outside) if outside[word] >= max(inside[word] / 2, starting[word] / MOST_STARTING)]
 
 
 def _with_whole_words(tokenizer: Tokenizer, words: Sequence[str]) -> Tokenizer:
     """Add tokens that no merge leads to, so that they stand for whole words and never for the start of a longer one."""
     if not words:
         return tokenizer
-    layout, as_bytes = json.loads(tokenizer.to_str()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    layout = json.loads(tokenizer.to_str())
     layout["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = LLAMA3_SPLIT
     layout["model"]["ignore_merges"] = True
     for word in words:
-        layout["model"]["vocab"].setdefault(as_bytes.pre_tokenize_str(word)[0][0], len(layout["model"]["vocab"]))
+        layout["model"]["vocab"].setdefault(_spelling(word), len(layout["model"]["vocab"]))
     return Tokenizer.from_str(json.dumps(layout))
 
 
 def _envelope(answer: str, fields: Fields) -> Iterator[str]:
     """Yield the text between a JSON answer's values. A category is joined to the text that follows it."""
-    start, found = 0, leaves(answer)
+    start, found, spans = 0, leaves(answer), []
     for leaf in found:
-        yield answer[start : leaf.start]
+        spans.append(answer[start : leaf.start])
         is_category = isinstance(leaf.value, bool | None) or (leaf.path in fields.categories and leaf.value != "")
         start = leaf.start if is_category else leaf.stop
-    if found:
-        yield answer[start:]
+    for span in [*spans, answer[start:]] if found else ():
+        yield from (part for part in NOT_IN_MACROS.split(span) if len(part) > 1 and JSON_MARK.search(part))
 
 
 def _copies_words(pairs: Sequence[tuple[str, str]]) -> bool:

@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.cli.demo_task import orders
+from alambique.cli.demo_task import CITIES, FIRST_NAMES, SURNAMES, orders
 from alambique.task.fields import leaves
 from alambique.task.spec import AnswerShape
 from alambique.task.swapping import Swapper
@@ -61,6 +62,69 @@ def test_a_swapped_value_with_quotes_stays_valid_json():
     for seed in range(30):
         prompt, answer = swapper.vary(seed % 3, random.Random(seed))
         assert prompt == f"Sou {json.loads(answer)['nome']}."
+
+
+NAMES = [f"{first} {last}" for first in FIRST_NAMES for last in SURNAMES]
+STATES = {city: "ABCDE"[place % 5] * 2 for place, city in enumerate(CITIES)}
+# Each gives the fields that follow from a name and two cities.
+DERIVED = {
+    "a login": lambda name, *_: {"login": name.lower().replace(" ", ".")},
+    "an initial": lambda name, *_: {"initial": name[0]},
+    "a length": lambda name, *_: {"letters": len(name)},
+    "a nested address": lambda name, *_: {"account": {"mail": f"{name.split()[-1]}{name[0]}@x.br"}},
+    "a parallel list": lambda name, *_: {"parts": name.upper().split()},
+    "a category": lambda _, start, end: {"state": STATES[start]},
+    "a key's presence": lambda _, start, end: {"south": True} if STATES[start] < "C" else {},
+    "a flag of two values": lambda _, start, end: {"local": (STATES[start] < "C") == (STATES[end] < "C")},
+}
+
+
+def trip(name, start, end, derive):
+    answer = {"name": name, "from": start, "to": end} | derive(name, start, end)
+    return f"Sou {name}; vou de {start}; para {end}", json.dumps(answer, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("names", [12, 1000])
+@pytest.mark.parametrize("kind", DERIVED)
+def test_a_field_that_follows_from_a_value_stays_right(kind, names):
+    draw, derive = random.Random(0), DERIVED[kind]
+    pool = draw.choices(NAMES, k=names)
+    swapper = Swapper([trip(draw.choice(pool), *draw.sample(CITIES, 2), derive) for _ in range(400)], 1.0)
+    for index in range(400):
+        prompt, answer = swapper.vary(index, draw)
+        assert (prompt, answer) == trip(*re.fullmatch("Sou (.+); vou de (.+); para (.+)", prompt).groups(), derive)
+
+
+def test_a_city_that_decides_a_state_is_still_swapped_within_it():
+    draw = random.Random(0)
+    pairs = [(f"Moro em {c}.", json.dumps({"city": c, "state": STATES[c]})) for c in draw.choices(CITIES, k=300)]
+    swapper = Swapper(pairs, 1.0)
+    assert sum(swapper.vary(index, draw) != pair for index, pair in enumerate(pairs)) > 200
+
+
+def test_a_login_inside_a_list_is_not_taken_for_a_type():
+    draw = random.Random(0)
+    names = draw.choices(draw.sample(NAMES, 10), k=200)
+    swapper = Swapper([(f"Sou {n}.", json.dumps([{"name": n, "login": n.lower()}])) for n in names], 1.0)
+    items = [json.loads(swapper.vary(index, draw)[1])[0] for index in range(200)]
+    assert all(item["login"] == item["name"].lower() for item in items)
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt", "answer"),
+    [
+        (60, "Sou Zuleica Wanderley, {}", {"cliente": "Zuleica Wanderley"}),
+        (60, "sou zuleica wanderley, {}", {"cliente": "zuleica wanderley"}),
+        (60, "{} Att, Zuleica Wanderley", {"acao": "comprar"}),
+        (60, "{}", {"gerente": "Zuleica Wanderley"}),
+        (5, "{} Escreva para zuleica.wanderley@x.br", {"gerente": "Zuleica"}),
+        (5, "{}", {"zuleica wanderley": 1}),
+    ],
+)
+def test_the_tokenizer_does_not_hold_a_name(rows, prompt, answer):
+    named = [(prompt.format(text), json.dumps(answer)) for text, _ in PAIRS[:rows]]
+    shipped = train_task_tokenizer(PAIRS + named, 2048).to_str().lower()
+    assert not re.search("zule|leica|wand|erley", shipped) and "preciso" in shipped
 
 
 @given(OBJECTS, st.sampled_from([None, 2]), st.booleans())
