@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if {"llama_cpp", "smollm2", "smollm3"} & set(item.fixturenames):
+    if {"llama_cpp", "ollama", "smollm2", "smollm3"} & set(item.fixturenames):
         item.add_marker("outside")
 
 
@@ -63,6 +63,17 @@ def llama_cpp():
     if found is None:
         unavailable("llama.cpp is not on PATH; install it with `micromamba install -c conda-forge llama.cpp`")
     return Path(found).parent
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """An Ollama of the tests' own, on a free port of loopback and with an empty home."""
+    from alambique.release.check.commands import own_ollama
+
+    if not shutil.which("ollama"):
+        unavailable("Ollama is not on PATH; `.ci/run` shows how to install it, apart from llama.cpp")
+    with own_ollama(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ from alambique.cli import (
     train,
     vocab,
 )
-from alambique.cli.process import collect_rarely, keep_freed_memory, prepare_streams
+from alambique.cli.process import collect_rarely, keep_freed_memory, keep_interrupts, prepare_streams
 from alambique.cli.shared import Device, Invocation, Json, one_line, positive, show
 from alambique.errors import AlambiqueError
 from alambique.formatting import table
@@ -119,6 +119,7 @@ def main() -> None:
     started = time.monotonic() - time.process_time()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     prepare_streams()
+    keep_interrupts()
     keep_freed_memory()
     collect_rarely()
     code = run(sys.argv[1:], started)

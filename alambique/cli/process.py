@@ -1,10 +1,12 @@
 """Set up the command line's own process. These settings cannot be put back, so the Python API leaves them alone."""
 
+import _thread
 import ctypes
 import gc
 import io
 import os
 import sys
+import threading
 from typing import Any
 
 
@@ -23,6 +25,19 @@ def prepare_streams() -> None:
         sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), sys.stderr.encoding, line_buffering=True)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def keep_interrupts() -> None:
+    """Raise a Ctrl-C again if it came during a finaliser or a hook of fork, where Python prints it and goes on."""
+    report = sys.unraisablehook
+
+    def hook(lost: "sys.UnraisableHookArgs") -> None:
+        if issubclass(lost.exc_type, KeyboardInterrupt):
+            threading.Timer(0.01, _thread.interrupt_main).start()  # Raised inside this hook, it would be lost again.
+        else:
+            report(lost)
+
+    sys.unraisablehook = hook
 
 
 def keep_freed_memory() -> None:

@@ -21,6 +21,9 @@ from alambique.models.resolve import ModelRef
 from alambique.runs.history import read_history
 
 AFTER_INSTRUCTION = "\n\n"  # Training puts this after an instruction when there is no chat template.
+SYSTEM_FIRST = "{% if messages[0]['role'] == 'system' %}{{ messages[0]['content'] + '\\n\\n' }}{% endif %}"
+# llama.cpp moves a system message into the user's unless the template reads it, so this reads it and prints nothing.
+READ_SYSTEM = "{% if messages[0]['role'] == 'system' and messages[0]['content'] == '' %}{% endif %}"
 
 Form = Literal["text", "chat", "pair"]
 
@@ -32,10 +35,13 @@ class Prompting:
     ends: list[int]  # The token that ends the model's answers comes first.
     suffix: str  # This follows a pair's prompt.
     documents: list[Document]  # These are the run's validation rows. A model without a run has none.
+    ignores_system: bool  # It never learned to read a system message, so none may reach it.
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint([self.form, self.vocabulary.chat_template, self.vocabulary.begin, self.ends])
+        return fingerprint(
+            [self.form, self.vocabulary.chat_template, self.vocabulary.begin, self.ends, self.ignores_system]
+        )
 
     def differs_from(self, other: Vocabulary) -> bool:
         """Return whether a prompt could get other ids from the tokenizer `other`, or an answer another end."""
@@ -52,23 +58,38 @@ def prompting_of(model: ModelRef) -> Prompting:
     history = read_history(model.folder)
     kinds = set((history and history.forms) or (document.kind for document in documents))
     template, suffix = vocabulary.chat_template or "", ""
+    saw_system = any(role == "system" for document in documents for role, _ in document.turns)
     if template.startswith(PAIR_MARK) and (not model.run or kinds <= {"instruction", "chat"}):
         form: Form = "pair"
         suffix = AFTER_INSTRUCTION if _last_prompt(AFTER_INSTRUCTION) in template else ""
+        saw_system = SYSTEM_FIRST in template
     elif template and (not kinds or kinds & {"chat", "instruction"}):
         form = "chat"
     elif kinds & {"pair", "instruction"}:
         form, suffix = "pair", "" if "pair" in kinds else AFTER_INSTRUCTION
-        saw_system = any(role == "system" for document in documents for role, _ in document.turns)
-        vocabulary = _with_template(vocabulary, _pair_template(vocabulary, suffix, saw_system))
     else:
         form = "text"
+    if form == "pair":
+        vocabulary = _with_template(vocabulary, _pair_template(vocabulary, suffix, saw_system))
+    # A chat model that was tuned on whole conversations keeps what its base knew of system messages.
+    lengths = {len(document.turns) for document in documents} - {0}
+    is_student = form == "pair" or (form == "chat" and bool(lengths) and (lengths == {2} or _is_new(model)))
     if vocabulary.backend.encode("a").ids != vocabulary.begin + vocabulary.encode("a"):
         vocabulary = with_begin(vocabulary, vocabulary.begin)  # An end token after every prompt would end the text.
     ends = [vocabulary.end, *listed_ends(generation_settings(model))]
     with suppress(InputError):  # A template may refuse the plain exchange that reveals its end token.
         ends.insert(0, AnswerEncoder(vocabulary).turn_end)
-    return Prompting(form, vocabulary, list(dict.fromkeys(ends)), suffix, documents)
+    return Prompting(form, vocabulary, list(dict.fromkeys(ends)), suffix, documents, is_student and not saw_system)
+
+
+def _is_new(model: ModelRef) -> bool:
+    return model.run is not None and model.run.recipe().model.base is None
+
+
+def without_system(vocabulary: Vocabulary) -> Vocabulary:
+    """Return a tokenizer whose chat template is never shown a system message."""
+    others = "{% set messages = messages | rejectattr('role', 'in', ['system', 'developer']) | list %}"
+    return _with_template(vocabulary, READ_SYSTEM + others + (vocabulary.chat_template or ""))
 
 
 def generation_settings(model: ModelRef) -> dict[str, Any]:
@@ -110,9 +131,8 @@ def _pair_template(vocabulary: Vocabulary, suffix: str, with_system: bool) -> st
     unasked, so it is left out unless training had them.
     """
     begin = json.dumps(spelling_of(vocabulary, vocabulary.begin), ensure_ascii=False)
-    system = "{% if messages[0]['role'] == 'system' %}{{ messages[0]['content'] + '\\n\\n' }}{% endif %}"
     return (
-        f"{PAIR_MARK}{{{{ {begin} }}}}{system if with_system else ''}"
+        f"{PAIR_MARK}{{{{ {begin} }}}}{SYSTEM_FIRST if with_system else READ_SYSTEM}"
         "{% set last = namespace(prompt='') %}"
         "{% for message in messages %}"
         "{% if message['role'] == 'user' %}{% set last.prompt = message['content'] %}{% endif %}"

@@ -59,6 +59,8 @@ class Contents:
     gguf_files: Sequence[GgufFile] = ()
     agreement: tuple[int, int] | None = None  # The ONNX file decides this many rows as torch does, of this many.
     checks: Sequence[Check] = ()
+    has_modelfile: bool = False
+    takes_schema: bool = True  # The grammar that llama.cpp makes of the schema leaves right answers right.
 
     @property
     def gguf_adapter_name(self) -> str:

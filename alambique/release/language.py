@@ -12,6 +12,7 @@ from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ADAPTER_CONFIG, ModelRef
 from alambique.release import gguf
 from alambique.release.contents import Contents, Format
+from alambique.release.extras import SCHEMA_FILE
 from alambique.release.staging import Source, staged
 from alambique.release.weights import weight_files, write_merged
 
@@ -34,6 +35,7 @@ def choose_formats(model: ModelRef, wanted: list[Format]) -> list[Format]:
 
 
 def write_and_check(contents: Contents, folder: Path) -> Contents:
+    from alambique.release.check.commands import check_commands
     from alambique.release.check.expected import expected_of
     from alambique.release.check.formats import check_formats
 
@@ -56,8 +58,11 @@ def write_and_check(contents: Contents, folder: Path) -> Contents:
                 files = gguf.write_gguf_files(
                     model, source.folder, source.adapter, folder, contents.name, contents.quants
                 )
-                contents = replace(contents, gguf_files=files)
-    return replace(contents, checks=check_formats(contents, folder, expected))
+                contents = replace(contents, gguf_files=files, has_modelfile=(folder / gguf.MODELFILE).exists())
+    if SCHEMA_FILE in contents.extras:
+        write_json(folder / SCHEMA_FILE, schema := gguf.in_written_order(contents.extras[SCHEMA_FILE]))
+        contents = replace(contents, extras=contents.extras | {SCHEMA_FILE: schema})
+    return check_commands(replace(contents, checks=check_formats(contents, folder, expected)), folder, expected)
 
 
 def _write_adapter(model: ModelRef, folder: Path) -> None:

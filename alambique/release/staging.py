@@ -13,7 +13,14 @@ from alambique.errors import InputError
 from alambique.files import read_json, scratch_folder, write_json
 from alambique.models.adapter_files import is_plain_lora
 from alambique.models.compatibility import portable_config
-from alambique.models.prompting import Prompting, generation_settings, listed_ends, prompting_of, with_begin
+from alambique.models.prompting import (
+    Prompting,
+    generation_settings,
+    listed_ends,
+    prompting_of,
+    with_begin,
+    without_system,
+)
 from alambique.models.resolve import ModelRef
 from alambique.release.weights import list_tensors, read_adapter, weight_files
 
@@ -48,7 +55,7 @@ def staged(model: ModelRef, parent: Path, with_adapter: bool = True) -> Iterator
         write_json(folder / "config.json", config)
         write_json(folder / "generation_config.json", _generation_config(model, prompting))
         _for_llama_cpp(prompting).save(folder)
-        if prompting.form != "pair" and (base / "additional_chat_templates").is_dir():
+        if prompting.form != "pair" and not prompting.ignores_system and (base / "additional_chat_templates").is_dir():
             shutil.copytree(base / "additional_chat_templates", folder / "additional_chat_templates")
         yield Source(folder, adapter)
 
@@ -89,6 +96,8 @@ def _generation_config(model: ModelRef, prompting: Prompting) -> dict[str, Any]:
 def _for_llama_cpp(prompting: Prompting) -> Vocabulary:
     """Return the tokenizer for a GGUF. llama.cpp puts its begin token before a chat even if the template has none."""
     vocabulary = prompting.vocabulary
+    if prompting.form == "chat" and prompting.ignores_system:
+        vocabulary = without_system(vocabulary)
     if prompting.form == "chat" and vocabulary.begin:
         with suppress(InputError):
             if AnswerEncoder(vocabulary).prompt([("user", "a")])[: len(vocabulary.begin)] != vocabulary.begin:

@@ -34,7 +34,7 @@ def test_a_run_gives_every_type_with_its_loss_and_the_same_bytes_again(llama_cpp
     stored = GGUFReader(tmp_path / "first" / iq4_nl.name)
     assert "IQ4_NL" in {tensor.tensor_type.name for tensor in stored.tensors}
     assert stored.fields["quantize.imatrix.entries_count"].contents() == 14
-    assert f"| {q4_0.loss.kl:.4f} |" in "\n".join(card_section(files, "tiny"))
+    assert f"| {q4_0.loss.kl:.4f} |" in "\n".join(card_section(files, "tiny", True))
 
     assert write(trained, tmp_path / "second", "iq4_nl") == [iq4_nl]
     first, second = contents(tmp_path / "first"), contents(tmp_path / "second")

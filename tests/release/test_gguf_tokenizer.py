@@ -10,6 +10,7 @@ from gguf import GGUFReader
 from alambique.errors import InputError
 from alambique.release.gguf import check_exportable, write_model
 from tests import llama_cpp as llama
+from tests.commands import alambique
 from tests.release.gguf_models import (
     ASCII_CAPITALS,
     AWKWARD,
@@ -17,7 +18,9 @@ from tests.release.gguf_models import (
     PROSE,
     byte_level,
     edit,
+    logit_error,
     save,
+    save_family,
     sentencepiece,
     sharp_model,
 )
@@ -82,6 +85,26 @@ def test_generation_stops_at_every_end_token(llama_cpp, tmp_path):
     edit(folder / "generation_config.json", eos_token_id=[0, 5, 6, 7])
     with pytest.raises(InputError, match="three end tokens"):
         check_exportable(folder)
+
+
+@pytest.mark.parametrize("name", ["delphi3", "my-Phi-3", "modern-bert"])
+def test_the_name_does_not_change_how_llama_cpp_splits_text(llama_cpp, tmp_path, name):
+    tokenizer, text = copy.deepcopy(byte_level()), "um [MASK] dois"
+    tokenizer.add_tokens(["[MASK]"], special_tokens=True)
+    write_model(saved(tmp_path, tokenizer), gguf := tmp_path / "tiny.gguf", name=name, quant="f16")
+    assert llama.tokenize(llama_cpp, gguf, text) == tokenizer.encode(text)
+
+
+def test_only_gemmas_image_token_may_lie_past_the_embedding(llama_cpp, tmp_path):
+    folder, model, tokenizer = save_family(tmp_path / "gemma", "gemma 3")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(InputError, match="has only"):
+        check_exportable(folder)
+    edit(folder / "tokenizer_config.json", image_token="<image_soft_token>")
+    alambique("release", folder, "--version", "1.0.0", "--license", __file__, "--out", tmp_path / "r")
+    assert logit_error(llama_cpp, export(folder), model, tokenizer) < 0.01
 
 
 def test_the_chat_template_comes_from_either_file(tmp_path):

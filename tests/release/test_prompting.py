@@ -106,14 +106,28 @@ def pair_run(tmp_path_factory, tiny_recipe, chat_base):
 def test_a_merged_adapter_stops_at_the_end_of_its_turn(tmp_path, monkeypatch, chat_adapter, llama_cpp):
     formats = "--format", "transformers", "--format", "gguf", "--format", "gguf-adapter", "--quant", "f16"
     checks = release(chat_adapter, out := tmp_path / "r", *formats, "--json").json["checks"]
-    assert [check["subject"] for check in checks] == ["model.safetensors", "run-F16.gguf", "run-LoRA.gguf"]
+    assert [check["subject"] for check in checks[:3]] == ["model.safetensors", "run-F16.gguf", "run-LoRA.gguf"]
     assert all(check["same"] == check["rows"] > 0 for check in checks)
     messages = [{"role": "user", "content": PROMPTS[0]}]
     assert chat_in_llama_cpp(out / "run-F16.gguf", messages) == ("Sim.", "stop")
+    with llama_server(out / "run-F16.gguf", context=128) as url:
+        for first in ([], [{"role": "system", "content": "Seja breve."}], [{"role": "developer", "content": "Olá."}]):
+            rendered = post_json(url, "/apply-template", {"messages": first + messages})["prompt"]
+            assert rendered == f"<|turn|>user\n{PROMPTS[0]}<|over|><|turn|>assistant\n"
+    assert ".System" not in (out / "Modelfile").read_text("utf-8")
     scope = run_snippet(out, monkeypatch)
     tokenizer, model = scope["tokenizer"], scope["model"]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     assert tokenizer.decode(model.generate(**inputs, max_new_tokens=30)[0]).endswith("assistant\nSim.<|over|>")
+
+
+def test_a_model_that_was_trained_with_system_messages_gets_them(tmp_path, tiny_recipe, chat_base, llama_cpp):
+    turns = [(("system", "Breve."), ("user", prompt), ("assistant", "Sim.")) for prompt in PROMPTS]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
+    release(tuned(tmp_path, tiny_recipe, chat_base, rows), out := tmp_path / "r", "--format", "gguf")
+    with llama_server(out / "run-Q8_0.gguf", context=128) as url:
+        rendered = post_json(url, "/apply-template", {"messages": rows[0]["messages"][:2]})["prompt"]
+    assert rendered.startswith("<|turn|>system\nBreve.") and ".System" in (out / "Modelfile").read_text("utf-8")
 
 
 def test_the_code_for_an_unmerged_adapter_names_its_end_token(tmp_path, monkeypatch, chat_adapter, chat_base):

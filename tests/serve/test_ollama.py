@@ -1,20 +1,15 @@
 """After `ollama create`, the real Ollama gives a release's greedy answers."""
 
 import itertools
-import os
 import shutil
-import socket
-import subprocess
 
 import pytest
 
 from alambique import api
-from alambique.backends.llama_server import LOOPBACK, child_process, post_json, wait_until_ready
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.release.gguf.ollama import modelfile
 from tests.commands import alambique, sets
-from tests.conftest import unavailable
 from tests.corpora import SUBJECTS, THINGS, write_rows
 
 pytestmark = pytest.mark.outside
@@ -27,41 +22,10 @@ AWKWARD_TEMPLATE = (
 )
 
 
-class Ollama:
-    def __init__(self, port, environment):
-        self.url, self.environment = f"http://{LOOPBACK}:{port}", environment
-
-    def command(self, *words, folder=None):
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "encoding": "utf-8", "timeout": 120}
-        done = subprocess.run(["ollama", *words], cwd=folder, env=self.environment, **options)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    def create(self, run, out, quant="f16"):
-        alambique("release", run, "--version", "1.0.0", "--format", "gguf", "--quant", quant, "--out", out)
-        self.command("create", run.name, "-f", "Modelfile", folder=out)
-        return run.name
-
-    def post(self, path, name, most=30, **body):
-        options = {"temperature": 0, "num_predict": most, "num_thread": 1}
-        return post_json(self.url, path, {"model": name, "stream": False, "options": options} | body)
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    """Start an Ollama of the tests' own, on a free port of loopback and with an empty home."""
-    if not shutil.which("ollama"):
-        unavailable(
-            "Ollama is not on PATH; `.ci/run` shows how to install it, in an environment apart from llama.cpp's"
-        )
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        port = listener.getsockname()[1]
-    home = tmp_path_factory.mktemp("ollama")
-    environment = {"PATH": os.environ["PATH"], "HOME": str(home)}
-    environment |= {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_NO_CLOUD": "1"}
-    with (home / "log").open("wb") as log, child_process(["ollama", "serve"], environment, log) as child:
-        assert wait_until_ready(child, LOOPBACK, port), (home / "log").read_text(encoding="utf-8")
-        yield Ollama(port, environment)
+def create(ollama, run, out, quant="f16"):
+    alambique("release", run, "--version", "1.0.0", "--format", "gguf", "--quant", quant, "--out", out)
+    ollama.command("create", run.name, "-f", "Modelfile", folder=out)
+    return run.name
 
 
 def messages(*turns):
@@ -69,7 +33,7 @@ def messages(*turns):
 
 
 def test_a_base_model_continues_a_text(ollama, trained, tmp_path):
-    name = ollama.create(trained, tmp_path / "release")
+    name = create(ollama, trained, tmp_path / "release")
     prompts = [f"{subject} vendeu" for subject in SUBJECTS[:3]]
     expected = api.load(trained).generate(prompts, max_tokens=6, temperature=0)
     assert [ollama.post("/api/generate", name, 6, prompt=prompt)["response"] for prompt in prompts] == expected
@@ -77,10 +41,10 @@ def test_a_base_model_continues_a_text(ollama, trained, tmp_path):
 
 
 def test_a_chat_model_gets_its_template_and_stops(ollama, tuned, answers, tmp_path):
-    name, encoder = ollama.create(tuned, tmp_path / "release"), AnswerEncoder(Vocabulary.load(tuned / "model"))
+    name, encoder = create(ollama, tuned, tmp_path / "release"), AnswerEncoder(Vocabulary.load(tuned / "model"))
     for first, second in itertools.pairwise(answers):
         turns = ("user", first), ("assistant", answers[first]), ("user", second)
-        reply = ollama.post("/api/chat", name, messages=messages(*turns))
+        reply = ollama.post("/api/chat", name, 30, messages=messages(*turns))
         assert (reply["message"]["content"], reply["done_reason"]) == (answers[second], "stop")
         assert reply["prompt_eval_count"] == len(encoder.prompt(turns))
 
@@ -97,7 +61,7 @@ def test_any_template_renders_in_ollama_as_in_transformers(ollama, tuned, tmp_pa
     ollama.command("create", "awkward", "-f", "Modelfile", folder=folder)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     for turns in ([("user", "{{ a }}")], [("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c")]):
-        reply = ollama.post("/api/chat", "awkward", messages=messages(*turns), _debug_render_only=True)
+        reply = ollama.post("/api/chat", "awkward", 30, messages=messages(*turns), _debug_render_only=True)
         expected = tokenizer.apply_chat_template(messages(*turns), tokenize=False, add_generation_prompt=True)
         assert reply["_debug_info"]["rendered_template"] == expected
 
@@ -108,9 +72,9 @@ def test_a_four_bit_student_answers_each_prompt_alone_and_greedily(ollama, tiny_
     data, run = write_rows(tmp_path / "pairs.jsonl", rows), tmp_path / "student"
     settings = sets("train.quantize=q4_0", "train.batch=16", "train.valid_steps=1000")
     alambique("train", tiny_recipe, "--data", data, "--steps", 100, *settings, "--out", run)
-    name = ollama.create(run, tmp_path / "release", "q4_0")
+    name = create(ollama, run, tmp_path / "release", "q4_0")
     for prompt, answer in wanted.items():
         turns = ("system", "Be brief."), ("user", "earlier"), ("assistant", "{}"), ("user", f"7 {prompt}")
-        assert ollama.post("/api/chat", name, messages=messages(*turns))["message"]["content"] == answer
+        assert ollama.post("/api/chat", name, 30, messages=messages(*turns))["message"]["content"] == answer
     assert ollama.command("run", name, f"7 {prompt}").strip() == answer
     assert ["temperature", "0"] in map(str.split, ollama.command("show", name, "--parameters").splitlines())

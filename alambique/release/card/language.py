@@ -12,9 +12,8 @@ def describe_language_model(contents: Contents) -> Description:
     model, formats = contents.model, contents.formats
     library = "peft" if "adapter" in formats else "transformers" if "transformers" in formats else "gguf"
     is_lora = model.is_adapter and read_adapter_config(model.folder)["peft_type"] == "LORA"
-    files = (
-        ["## GGUF files", "\n".join(gguf.card_section(contents.gguf_files, contents.name))] if "gguf" in formats else []
-    )
+    lines = gguf.card_section(contents.gguf_files, contents.name, contents.has_modelfile) if "gguf" in formats else []
+    files = ["## GGUF files", "\n".join(lines)] if lines else []
     return Description(
         noun="LoRA adapter" if is_lora else "peft adapter" if model.is_adapter else "language model",
         metadata={"library_name": library, "pipeline_tag": "text-generation"},

@@ -104,6 +104,7 @@ def _llama_cpp(contents: Contents, prompting: Prompting) -> list[str]:
     has_schema = SCHEMA_FILE in contents.extras
     if not models:
         return [f"Its answers follow the JSON schema in {SCHEMA_FILE}."] if has_schema else []
+    has_schema &= contents.takes_schema
     prompt = {
         "text": f"-p {literal(OPENING)} -n 64 -no-cnv",
         "chat": f"-p {literal(QUESTION)} -n {_answer_tokens(contents)} --jinja --single-turn",
@@ -115,4 +116,6 @@ def _llama_cpp(contents: Contents, prompting: Prompting) -> list[str]:
         commands.append(f"llama-server {models[0]}{' --temp 0' if prompting.form == 'pair' else ''}{schema}")
     note = "With llama.cpp, which does not normalise text: send it NFC, or accented letters get other tokens."
     note += f" `--json-schema-file` holds every answer to the JSON schema in {SCHEMA_FILE}." if has_schema else ""
+    if contents.gguf_files and prompting.ignores_system:
+        note += " It was trained without a system message, so the GGUF's template leaves one out."
     return [note, "```sh\n" + "\n".join(commands) + "\n```"]

@@ -21,7 +21,7 @@ TOKENISED_ROWS, ANSWERED_ROWS, ANSWER_TOKENS = 16, 4, 16
 LARGE_MODEL, LARGE_ANSWER_TOKENS = 1e9, 4  # Above this many parameters, a CPU takes seconds for a token.
 TEXT_CHARS, TEXT_PROMPT_CHARS, MAX_CONTEXT = 1000, 64, 2048
 NEAR_TIE = 0.1  # This is a share of the logits' standard deviation. 16-bit weights move a logit by far less.
-PROBES = "Era uma vez, em 1867", "a"
+PROBES = "Era uma vez, em São João, em 1867", "Era uma vez, em 1867", "a"
 
 Messages = list[Message]
 
@@ -34,10 +34,12 @@ class Row:
     messages: Messages | None
     ids: list[int]  # Training gave the prompt these ids.
     stop: int  # Training put this token after the answer.
+    answer: str = ""
 
 
 @dataclass(frozen=True)
 class Answer:
+    row: Row
     prompt: list[int]
     ids: list[int]  # This is the model's greedy answer.
     near_ties: list[set[int]]  # At each place, rounding could have chosen any of these tokens.
@@ -47,6 +49,7 @@ class Answer:
 class Expected:
     rows: list[Row]
     answers: list[Answer]
+    ignores_system: bool
 
 
 @isolated()
@@ -54,15 +57,20 @@ def expected_of(model: ModelRef) -> Expected:
     network, prompting = frozen_model(model, torch.device("cpu")), prompting_of(model)
     context = min(model.context or MAX_CONTEXT, MAX_CONTEXT)
     encoder = AnswerEncoder(model.vocabulary)
-    rows = _rows(encoder, prompting, prompting.documents, context)
+    # Runtimes go wrong most often over accents, so rows that have them come first.
+    documents = sorted(prompting.documents, key=lambda document: all(map(str.isascii, document.parts)))
+    rows, probe = (
+        _rows(encoder, prompting, documents, context),
+        _rows(encoder, prompting, _probes(prompting), context)[:1],
+    )
     if not rows or (prompting.form != "text" and not any(document.turns for document in prompting.documents)):
-        rows = _rows(encoder, prompting, _probes(prompting), context)[:1] + rows
+        rows = probe + rows
     most = ANSWER_TOKENS if network.num_parameters() < LARGE_MODEL else LARGE_ANSWER_TOKENS
     tokens = min(most, max(context // 4, 1))
+    shortest = sorted(rows, key=lambda row: (row.text.isascii(), len(row.ids)))[:ANSWERED_ROWS]
     # A prompt that leaves no room for an answer loses its start, since both sides are given the same ids anyway.
-    shortest = [ids[tokens + 2 - context :] for ids in sorted((row.ids for row in rows), key=len)[:ANSWERED_ROWS]]
-    answers = [_answer(network, model.vocabulary, ids, tokens) for ids in shortest]
-    return Expected(rows, [answer for answer in answers if answer.ids])
+    answers = [_answer(network, model.vocabulary, row, row.ids[tokens + 2 - context :], tokens) for row in shortest]
+    return Expected(rows + probe, [answer for answer in answers if answer.ids], prompting.ignores_system)
 
 
 def _probes(prompting: Prompting) -> list[Document]:
@@ -103,20 +111,21 @@ def _row(encoder: AnswerEncoder, prompting: Prompting, document: Document, conte
     trained, targets = encoder.encode(document)
     if not (last and turns[last - 1][1] and any(targets)):
         return None
-    asked = document.messages[:last]
+    asked, answer = document.messages[:last], turns[last][1]
     # Runtimes differ over tools and reasoning, and a template that prints today's date cannot repeat itself.
     dated = any(word in (vocabulary.chat_template or "") for word in ("strftime_now", "date_string"))
     messages = None if dated or document.extras or any(role == "tool" for role, _ in turns) else asked
     if document.kind == "chat" or (document.kind == "instruction" and vocabulary.chat_template):
-        return Row(text, text_ids, None, messages, encoder.prompt(asked, document.variables), encoder.turn_end)
+        return Row(text, text_ids, None, messages, encoder.prompt(asked, document.variables), encoder.turn_end, answer)
     suffix = AFTER_INSTRUCTION if document.kind == "instruction" else ""
     bare = None if prompting.form == "chat" else without_template(asked, document.variables) + suffix
     templated = prompting.form == "pair" and suffix == prompting.suffix and len(asked) == 1 + (turns[0][0] == "system")
-    return Row(text, text_ids, bare, messages if templated else None, trained[: targets.index(True)], vocabulary.end)
+    ids = trained[: targets.index(True)]
+    return Row(text, text_ids, bare, messages if templated else None, ids, vocabulary.end, answer)
 
 
 @torch.no_grad()
-def _answer(network: PreTrainedModel, vocabulary: Vocabulary, prompt: list[int], tokens: int) -> Answer:
+def _answer(network: PreTrainedModel, vocabulary: Vocabulary, row: Row, prompt: list[int], tokens: int) -> Answer:
     # Runtimes differ over which other special tokens end a text, so an answer is compared up to the first of them.
     specials = [index for index, token in vocabulary.backend.get_added_tokens_decoder().items() if token.special]
     network.generation_config = GenerationConfig(
@@ -128,8 +137,8 @@ def _answer(network: PreTrainedModel, vocabulary: Vocabulary, prompt: list[int],
     while ids and ({"\ufffd", "\0"} & set(vocabulary.decode(ids)) or None in map(vocabulary.backend.id_to_token, ids)):
         ids.pop()
     logits = answer_logits(network, prompt, ids)
-    close = [row >= row.max() - NEAR_TIE * row.std() for row in logits]
-    return Answer(prompt, ids, [set(row.nonzero().flatten().tolist()) for row in close])
+    close = [each >= each.max() - NEAR_TIE * each.std() for each in logits]
+    return Answer(row, prompt, ids, [set(each.nonzero().flatten().tolist()) for each in close])
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from alambique.release.contents import Check, Contents
 from alambique.release.staging import staged
 
 SHOWN_TOKENS = 6
+SYSTEM = {"role": "system", "content": "Be brief."}
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +79,15 @@ class _Comparison:
         pairs = [("a text", runtime.encode(row.text, add_special=False), row.text_ids)]
         if row.prompt is not None:
             pairs.append(("a prompt", runtime.encode(row.prompt, add_special=True), row.ids))
-        if row.messages:
-            text, add_special = runtime.render(row.messages), runtime.begins_chats
+        requests = {"a chat request": row.messages} if row.messages else {}
+        if row.messages and self.expected.ignores_system and runtime.reads_gguf:
+            requests["a chat request with a system message"] = [SYSTEM, *row.messages]
+        for what, messages in requests.items():
+            # llama.cpp adds the tokenizer's begin token to what the template renders.
+            text, add_special = runtime.render(messages), runtime.reads_gguf
             if row.prompt is not None:  # The template of a model trained on pairs must give the bare prompt.
                 text, add_special = text.removeprefix(spelling_of(self.vocabulary, self.vocabulary.begin)), True
-            pairs.append(("a chat request", runtime.encode(text, add_special), row.ids))
+            pairs.append((what, runtime.encode(text, add_special), row.ids))
         for what, found, wanted in pairs:
             if found != wanted:
                 return f"{what} gets other token ids than in training ({self._difference(found, wanted)})"

@@ -15,7 +15,7 @@ from alambique.release.check.expected import Answer, Messages, answer_logits
 
 
 class Runtime(Protocol):
-    begins_chats: bool  # Whether it adds the tokenizer's begin token to what the chat template renders.
+    reads_gguf: bool
 
     def encode(self, text: str, add_special: bool) -> list[int]: ...
 
@@ -29,7 +29,7 @@ class Runtime(Protocol):
 
 
 class _Transformers:
-    begins_chats = False
+    reads_gguf = False
 
     def __init__(self, network: Any, tokenizer: Any) -> None:
         self._network, self._tokenizer = network, tokenizer
@@ -49,7 +49,7 @@ class _Transformers:
 
 
 class _LlamaCpp:
-    begins_chats = True
+    reads_gguf = True
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -2,9 +2,12 @@
 
 from alambique.release.gguf.export import check_exportable, check_tokenizer, write_adapter, write_model
 from alambique.release.gguf.files import GgufFile, card_section, write_gguf_files
+from alambique.release.gguf.ollama import MODELFILE
 from alambique.release.gguf.quants import Quant, check_quantizer, choose_quants, file_name
+from alambique.release.gguf.schema import in_written_order
 
 __all__ = [
+    "MODELFILE",
     "GgufFile",
     "Quant",
     "card_section",
@@ -13,6 +16,7 @@ __all__ = [
     "check_tokenizer",
     "choose_quants",
     "file_name",
+    "in_written_order",
     "write_adapter",
     "write_gguf_files",
     "write_model",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from alambique.release.weights import EMBEDDING, HEAD, list_tensors, merged_tens
 log = logging.getLogger(__name__)
 
 _FILE_TYPES = {"q8_0": LlamaFileType.MOSTLY_Q8_0, "f16": LlamaFileType.MOSTLY_F16, "q4_0": LlamaFileType.MOSTLY_Q4_0}
+# llama.cpp changes the tokenizer of a model whose name holds phi3, phi-3 or modern-bert, and may then fail to load it.
+_SPECIAL_NAMES = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
 
 
 def check_exportable(model: Path) -> None:
@@ -49,7 +52,7 @@ def write_model(
 
     writer = GGUFWriter(None, architecture.name)
     writer.add_type(GGUFType.MODEL)
-    writer.add_name(name)
+    writer.add_name(name if vocabulary.strips_as_phi3 else _SPECIAL_NAMES.sub("_", name))
     writer.add_file_type(_FILE_TYPES[quant])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     architecture.write(writer)

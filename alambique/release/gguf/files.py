@@ -21,7 +21,7 @@ from alambique.models.resolve import ModelRef
 from alambique.release.gguf.architecture import read_architecture
 from alambique.release.gguf.export import write_model
 from alambique.release.gguf.loss import Loss, Predictions, compare, predict, written_rows
-from alambique.release.gguf.ollama import MODELFILE, modelfile
+from alambique.release.gguf.ollama import MODELFILE, modelfile, ollama_fault
 from alambique.release.gguf.quantizer import describe_fallback, measure_importance, quantize_file
 from alambique.release.gguf.quants import NEARLY_EXACT, Quant, file_name, trained_quant
 
@@ -82,8 +82,11 @@ def write_gguf_files(
             loss, measured = (reference.loss_of(path), reference.description) if reference else (None, None)
             files.append(GgufFile(path.name, quant, path.stat().st_size, made, fallback, loss, measured))
     is_task = prompting_of(model).form == "pair" or {document.kind for document in documents} == {"instruction"}
-    text = modelfile(source, files[0].name, _trained_context(model), greedy=is_task)
-    (out / MODELFILE).write_bytes(text.encode())
+    if fault := ollama_fault(source):
+        log.warning("The release has no Modelfile, because Ollama %s. It runs in llama.cpp.", fault)
+    else:
+        text = modelfile(source, files[0].name, _trained_context(model), greedy=is_task)
+        (out / MODELFILE).write_bytes(text.encode())
     return files
 
 
@@ -124,7 +127,7 @@ def _first_tokens(rows: list[Row], most: int) -> list[Row]:
     return rows[: sum(total <= most for total in accumulate(len(inputs) for inputs, _ in rows))]
 
 
-def card_section(files: Sequence[GgufFile], name: str) -> list[str]:
+def card_section(files: Sequence[GgufFile], name: str, has_modelfile: bool) -> list[str]:
     """Return the card's Markdown lines on the files. `name` holds only letters, digits, '.', '_' and '-'."""
     loss = files[0].loss
     rows = [["file", "size", "weights", *(["KL divergence", "same top token"] if loss else [])]]
@@ -138,4 +141,11 @@ def card_section(files: Sequence[GgufFile], name: str) -> list[str]:
     commands = [f"ollama create {name.lower()} -f {MODELFILE}", f"ollama run {name.lower()}"]
     table = [f"| {' | '.join(row)} |" for row in rows]
     paragraphs = [line for note in notes for line in ("", note)]
+    if not has_modelfile:
+        return [
+            *table,
+            *paragraphs,
+            "",
+            "There is no Modelfile, because Ollama would misread this model.",
+        ]
     return [*table, *paragraphs, "", f"In Ollama, with `{files[0].name}`:", "", "```sh", *commands, "```"]

@@ -11,17 +11,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf import TokenType
+
 from alambique.data.rows.documents import Turn
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.release.gguf.architecture import read_architecture
 from alambique.release.gguf.special import read_special
+from alambique.release.gguf.vocabulary import read_vocabulary
 
 MODELFILE = "Modelfile"
 USUAL_CONTEXT = 4096  # Ollama reserves memory for the whole context, so a longer one is set only if it was trained.
 SYSTEM, ASKED, ANSWERED = "SYSTEM7f3a", "USER7f3a", "ASSISTANT7f3a"
 IS_LAST = "eq (len (slice $.Messages $i)) 1"
+# Ollama runs these architectures in an engine of its own, with these splittings whatever the file names.
+OWN_ENGINE = {"qwen3": {"qwen2"}, "gemma3": {"default"}, "lfm2": {"llama-bpe", "dbrx"}}
+SAME_BUT_FOR_DIGITS = {"qwen2", "llama-bpe", "dbrx"}
 
 Render = Callable[[Sequence[Turn]], str]
 
@@ -55,6 +61,23 @@ class Layout:
             for role, after in zip(("user", "assistant"), self.between, strict=True):
                 turn += '{{ else if eq .Role "' + role + '" }}' + content + _literal(after)
         return start + "{{ range $i, $_ := .Messages }}" + turn + "{{ end }}{{ end }}"
+
+
+def ollama_fault(model: Path) -> str | None:
+    """Say why Ollama would misread the GGUF of the transformers folder `model`, if it would."""
+    architecture = read_architecture(model)
+    if (assumed := OWN_ENGINE.get(architecture.name)) is None:
+        return None
+    vocabulary = read_vocabulary(model, architecture.vocab_size)
+    tokens = list(zip(vocabulary.tokens, vocabulary.types, strict=True))
+    joins_digits = any(kind == TokenType.NORMAL and re.fullmatch("[0-9]{2,}", text) for text, kind in tokens)
+    splitting = vocabulary.splitting
+    if splitting.name not in assumed and (joins_digits or not {splitting.name, *assumed} <= SAME_BUT_FOR_DIGITS):
+        return f"gives every {architecture.name} model its family's way of splitting text, and this one has another"
+    added = (text for text, kind in tokens if kind == TokenType.USER_DEFINED and not splitting.sentencepiece)
+    if garbled := next((text for text in added if not text.isascii()), None):
+        return f"garbles a {architecture.name} model's added tokens that are not ASCII, such as {garbled!r:.60}"
+    return None
 
 
 def modelfile(model: Path, gguf_name: str, trained_context: int | None, greedy: bool) -> str:

@@ -20,6 +20,7 @@ class Special:
     ends: tuple[int, ...]  # There are one to three, and the first is EOS.
     unknown: int | None
     pad: int | None
+    image: int | None
     add_bos: bool
     add_eos: bool
     templates: dict[str, str]
@@ -84,6 +85,7 @@ def read_special(model: Path, tokenizer: Tokenizer) -> Special:
         ends=tuple(ends[:3]),
         unknown=next(iter(ids("unk")), None) if unknown is None else unknown,
         pad=next(iter(ids("pad")), None),
+        image=next(iter(ids("image")), None),
         add_bos=bool(before),
         add_eos=bool(after),
         templates=_read_templates(model, settings),

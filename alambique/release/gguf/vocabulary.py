@@ -13,6 +13,7 @@ from alambique.release.gguf.special import Special, read_special
 from alambique.release.gguf.splitting import SPACE, Splitting, recognise
 
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Vocabulary:
     splitting: Splitting
     special: Special
     caveats: list[str]
+    strips_as_phi3: bool  # Its special tokens take the spaces after them, as Phi-3's do.
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_vocab_size(len(self.tokens))
@@ -67,6 +69,8 @@ def read_vocabulary(model: Path, rows: int) -> Vocabulary:
         raise InputError(f"{path} has no merges, and llama.cpp needs one. Train a tokenizer with a larger vocabulary.")
 
     table = _table(spec)
+    if special.image is not None and special.image >= rows:
+        del table[special.image]  # Text-only Gemma 3 has this token without a row, and never meets it.
     if max(table) >= rows:
         raise InputError(
             f"{path} has ids up to {max(table)}, and the model has only {rows} rows. Use the model's own tokenizer."
@@ -91,7 +95,8 @@ def read_vocabulary(model: Path, rows: int) -> Vocabulary:
                 "vocabulary, llama.cpp gives a token per byte."
             )
     tokens, types = [spelling for spelling, _ in entries], [kind for _, kind in entries]
-    return Vocabulary(tokens, types, merges, len(entries) - rows, splitting, special, caveats)
+    strips = any(token["rstrip"] for token in spec["added_tokens"]) and set(tokens) >= _PHI3_TOKENS
+    return Vocabulary(tokens, types, merges, len(entries) - rows, splitting, special, caveats, strips)
 
 
 def _table(spec: dict[str, Any]) -> dict[int, tuple[str, TokenType]]:
