@@ -15,18 +15,14 @@ def main() -> None:
     parser.add_argument("--data", required=True, type=os.path.abspath)
     parser.add_argument("--valid", required=True)
     parser.add_argument("--minutes", type=float, default=2, help="laptop-student's time")
-    parser.add_argument("--checkout", type=Path, help="run mangaba-nano-1m from this checkout of Alambique")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work, scores = Path(scratch), []
         harness.prepare(given, work)
-        for recipe, minutes, checkout in (
-            ("laptop-student", given.minutes, None),
-            ("mangaba-nano-1m", 2 * given.minutes, given.checkout),
-        ):
+        for recipe, minutes in (("laptop-student", given.minutes), ("mangaba-nano-1m", 2 * given.minutes)):
             os.environ["ALAMBIQUE_CACHE"] = str(work / f"cache-{recipe}")
             options = "--data", given.data, "--minutes", minutes, "--out", work / recipe
-            done = harness.alambique("train", recipe, *options, checkout=checkout)
+            done = harness.alambique("train", recipe, *options)
             scores.append(harness.bits_per_byte(work / recipe, given.valid))
             figures = f"{done.seconds:4.0f} s {done.result['tokens']:11,} tokens {scores[-1]:.4f} bits per byte"
             print(f"{recipe:16}{figures}", flush=True)
