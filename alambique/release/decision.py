@@ -33,7 +33,7 @@ def write_and_check(contents: Contents, folder: Path) -> Contents:
             shutil.copyfile(file, folder / file.name)
         model.vocabulary.save(folder)
     if "onnx" in contents.formats:
-        from alambique.release.onnx.writing import write_runnable
+        from alambique.release.onnx.export import write_runnable
 
         contents = replace(contents, agreement=write_runnable(model, folder))
     make_portable(folder)

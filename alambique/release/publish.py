@@ -92,7 +92,7 @@ def check_repo_name(repo: str) -> None:
 def check_can_publish(repo: str, version: str, *, private: bool) -> None:
     """Refuse now, before hours of training, a token, a visibility or a used version that `publish` would refuse."""
     check_repo_name(repo)
-    tag = f"v{check_version(version)}"
+    tag = f"v{check_version(str(version))}"
     if (token := find_token()) is None:
         raise InputError(f"No Hub token was found. {LOG_IN}")
     remote = _Remote(hf.HfApi(token=token), repo)
@@ -114,9 +114,9 @@ def publish(folder: Path, repo: str, *, private: bool, dry_run: bool) -> dict[st
     check_repo_name(repo)
     names = sorted([*verify(folder), CHECKSUMS])
     version = card_metadata(folder).get("version")
-    if not isinstance(version, str):
+    if not version:
         raise InputError(f"{folder / 'README.md'} declares no version. Make the folder with `alambique release`.")
-    tag = f"v{check_version(version)}"
+    tag = f"v{check_version(str(version))}"
 
     token = find_token()
     if token is None and not dry_run:

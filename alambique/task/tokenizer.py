@@ -20,7 +20,7 @@ from alambique.data.tokens.train_tokenizer import END_TOKEN, QWEN2_SPLIT, shrunk
 from alambique.task.fields import COPIED_SHARE, Fields, leaves, places
 
 FEWEST_ROWS, FEWEST_SHARE = 10, 0.001  # Text that fewer rows have is spelt in pieces.
-SPARE = 8
+SPARE = 8  # This many times the tokens are trained, so that short pieces take the places of those that are dropped.
 PIECE_LETTERS, PIECE_BYTES = 3, 5  # Two Chinese characters may be a name, and take six bytes.
 WORD = re.compile(r"[^\W\d_]+|[^\x00-\x7f]")
 SPACED_WORD = re.compile(r" [^\W\d_]+")
@@ -49,9 +49,9 @@ def train_task_tokenizer(pairs: Sequence[tuple[str, str]], size: int) -> Tokeniz
         whole = set(spaced)
         texts = [SPACED_WORD.sub(lambda word: " " if word[0] in whole else word[0], text) for text in texts]
         texts = [word for text in texts for word in WORD.findall(text)]
-    # llama.cpp refuses a BPE that has no merge, and rows of digits alone would give none.
     merged = size - len(macros) - len(spaced)
-    tokenizer = train_tokenizer([*texts, "de", "de"], SPARE * size)
+    # llama.cpp refuses a BPE that has no merge, and rows of digits alone would give none.
+    tokenizer = train_tokenizer([*texts, "de", "de"], SPARE * size, quiet=True)
     tokenizer = _with_whole_words(shrunk(_without_private_tokens(tokenizer, common, private), merged), spaced)
     tokenizer.add_tokens([AddedToken(macro, normalized=False) for macro in macros])
     # A fixed first token gives attention a place to rest, other than the prompt's first word.

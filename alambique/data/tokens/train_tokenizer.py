@@ -16,7 +16,7 @@ SAMPLE_SPAN = 20_000  # BPE training is quadratic in the length of a word, and a
 log = logging.getLogger(__name__)
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], vocab_size: int, quiet: bool = False) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -35,7 +35,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     )
     spans = (text[start : start + SAMPLE_SPAN] for text in texts for start in range(0, len(text), SAMPLE_SPAN))
     tokenizer.train_from_iterator(spans, trainer)
-    if (size := tokenizer.get_vocab_size()) < vocab_size:
+    if (size := tokenizer.get_vocab_size()) < vocab_size and not quiet:
         log.info("The text is small: it supports a vocabulary of %s tokens, not %s.", f"{size:,}", f"{vocab_size:,}")
     return tokenizer
 

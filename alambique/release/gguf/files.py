@@ -22,8 +22,15 @@ from alambique.release.gguf.architecture import read_architecture
 from alambique.release.gguf.export import write_model
 from alambique.release.gguf.loss import Loss, Predictions, compare, predict, written_rows
 from alambique.release.gguf.ollama import MODELFILE, modelfile, ollama_fault
-from alambique.release.gguf.quantizer import describe_fallback, measure_importance, quantize_file
-from alambique.release.gguf.quants import NEARLY_EXACT, Quant, file_name, trained_quant
+from alambique.release.gguf.quants import (
+    NEARLY_EXACT,
+    Quant,
+    describe_fallback,
+    file_name,
+    measure_importance,
+    quantize_file,
+    trained_quant,
+)
 
 MAX_CONTEXT = 512
 IMPORTANCE_TOKENS, MEASURED_TOKENS = 16_384, 4096
