@@ -12,7 +12,7 @@ from itertools import pairwise
 from statistics import fmean, pvariance
 
 from alambique.task.calls import Asked
-from alambique.task.patterns import Gap, Pattern, Tokens, align, is_name
+from alambique.task.patterns import NAME_WORDS, Gap, Pattern, Tokens, align, is_name
 
 SHARED_WORDS = 0.6  # Prompts that share less of their words are not compared further.
 REPEATED = 5  # A text that comes this often was written for the task, and not for one request.
@@ -90,8 +90,9 @@ def _kind_of_gap(calls: list[Call], values: dict[str, str]) -> Gap | None:
     if few and max(distinct.values()) >= NEARLY_ALL * len(calls):
         return None  # The other values are too rare to show whether they change the answer.
     any_word = not few or min(distinct.values()) >= ROWS_TO_COMPARE
-    if not all(is_name(value) or (any_word and len(value.split()) == 1) for value in distinct):
-        return None if repeated else "text"
+    names = sum(is_name(value) or (any_word and len(value.split()) == 1) for value in distinct)
+    if names < NEARLY_ALL * len(distinct):
+        return None if repeated and (few or any(len(value.split()) > NAME_WORDS for value in distinct)) else "text"
     rows = [(values[asked.system], asked.turns[-1]["content"], answer or "") for asked, answer in calls]
     copied = sum(len(value) > 2 and value in answer and value not in text for value, text, answer in rows)
     if copied >= len(rows) / 20:

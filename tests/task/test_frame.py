@@ -155,6 +155,16 @@ def test_what_varies_in_a_prompt_is_read_if_the_answer_needs_it(learn):
     assert [text for text, _ in found] == [f"{text}\n\nGo." for text, _ in tickets(30)]
 
 
+def test_names_as_people_type_them_are_still_one_task(learn):
+    def inputs(names):
+        pick = random.Random(0).choice
+        return [text for text, _ in learn([chat(*row, f"{SYSTEM} Help {pick(names)}.") for row in tickets(120)])[1]]
+
+    found = inputs([*NAMES, "some unknown person"])
+    assert len(found) > 100 and set(found) < {text for text, _ in tickets(120)}
+    assert len(inputs([name.lower() for name in NAMES])) == 120
+
+
 def test_a_template_and_shots_belong_to_the_task_and_fences_to_the_reply(learn):
     def row(text, label):
         made = chat(f'Sort this ticket:\n"""{text}"""\nReply in JSON.', f'```json\n{{"team": "{label}"}}\n```', None)
