@@ -80,7 +80,8 @@ def release(
 
 
 def _checked(check: dict[str, Any]) -> tuple[str, str]:
-    same = f"the same token ids, and the same answer on {check['same']} of {counted(check['rows'], 'row')}"
+    tokens = "as many tokens" if check["runtime"] == "Ollama" else "the same token ids"  # Ollama only counts them.
+    same = f"{tokens}, and the same answer on {check['same']} of {counted(check['rows'], 'row')}"
     return f"  {check['subject']} in {check['runtime']}", "FAILED" if check["problem"] else same
 
 
