@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from alambique.data.files.classes import declared_classes, with_class_names
 from alambique.errors import InputError
 from alambique.files import atomic_file, cache_folder
 
@@ -70,8 +71,8 @@ def _rows(data: Data) -> list[Mapping[Any, Any]]:
             raise InputError("two columns of the DataFrame have the same name. Rename one.")
         rows = data.astype(object).where(data.notna(), None).to_dict("records")
     elif hasattr(data, "features") and hasattr(data, "to_list"):  # datasets
-        classes = {name: kind.names for name, kind in data.features.items() if hasattr(kind, "int2str")}
-        rows = [row | {key: _class_name(row[key], names) for key, names in classes.items()} for row in data.to_list()]
+        classes = declared_classes(data.features.to_dict())
+        rows = [with_class_names(row, classes) for row in data.to_list()]
     else:
         rows = data
     if not (isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)):
@@ -82,10 +83,6 @@ def _rows(data: Data) -> list[Mapping[Any, Any]]:
     if not rows:
         raise InputError("the data has no rows.")
     return list(rows)
-
-
-def _class_name(number: int | None, names: list[str]) -> str | None:
-    return None if number is None or number < 0 else names[number]  # datasets marks an unlabelled row with -1.
 
 
 def _plain(value: Any) -> Any:

@@ -81,6 +81,7 @@ def _read(paths: list[str], columns: Named, frame: "Frame") -> "Inputs":
     """Return the rows, and for each the student's input or why it has none."""
     from alambique.data.rows.columns import is_header
     from alambique.data.rows.documents import EmptyPrompt
+    from alambique.data.rows.joining import as_named
     from alambique.data.rows.logs import Unusable, asked_in, call_in
     from alambique.data.rows.source import exam_rows
     from alambique.task.example import example_of
@@ -97,6 +98,7 @@ def _read(paths: list[str], columns: Named, frame: "Frame") -> "Inputs":
     if not paths:
         raise InputError("no data. Give --data PATH.")
     layouts: dict[Any, Any] = {}
+    columns = as_named(columns)
     known = partial(is_header, named=columns, asking=True)
     found = [pair for path in paths for pair in exam_rows(path, columns, known, with_input)]
     return [row for row, _ in found], [text for _, text in found]

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from alambique.data.files.json_rows import SERVE_LOG_START
 from alambique.data.rows.logs import MARK
-from alambique.data.rows.readers import SERVE_LOG_START
 from alambique.errors import InputError
 
 log = logging.getLogger(__name__)

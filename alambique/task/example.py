@@ -1,22 +1,21 @@
 """Read a task's examples: each input, with its answer and that answer's origin where it has one."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 from typing import Any, Literal, get_args
 
-from alambique.config.schema import Blank, joined_columns
+from alambique.config.schema import Blank
 from alambique.data.files.header import Named, field_key
 from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import is_heading
+from alambique.data.rows.answers import label_text, one_form_of_labels, respelled_fields, with_types
 from alambique.data.rows.blanks import blanks_are_none
-from alambique.data.rows.cells import clean, is_blank, structure, written
+from alambique.data.rows.cells import clean, is_blank
 from alambique.data.rows.columns import ANSWER, ANY_OF, CHOSEN, CLASS, LABEL, ORIGIN, SPANS, is_header, shape_of
 from alambique.data.rows.documents import blank_answer, is_unwanted, to_question
-from alambique.data.rows.joining import is_joined
-from alambique.data.rows.labels import first_combined, join_spellings, label_parts
+from alambique.data.rows.joining import as_named, is_joined
 from alambique.data.rows.logs import Call, call_in, conversations_of
 from alambique.data.rows.source import MAX_ROWS, Row, exam_rows
 from alambique.data.rows.spans import Span, read_spans
@@ -52,8 +51,7 @@ def read_rows_by_flag(
         if flag != "--data" and (lacking := next((row for row in found[flag] if row.answer is None), None)):
             with lacking.row.blamed():
                 raise ValueError(f"{flag} takes rows with answers, and this has none. Add a completion or a label.")
-    rows = _with_one_form_of_label(list(chain.from_iterable(found.values())), join_labels)
-    settled = iter(_with_all_span_types(_with_fields_respelled(rows) if join_labels else rows))
+    settled = iter(_in_one_form(list(chain.from_iterable(found.values())), join_labels))
     return {flag: [next(settled) for _ in rows] for flag, rows in found.items()}
 
 
@@ -66,7 +64,7 @@ def read_examples(
 
 def _read_together(specs: Sequence[str], columns: Named | None, blank: Blank, purpose: Purpose) -> list[Example]:
     """Return the rows of several paths. Logged calls come last, since a Batch result may be in a later file."""
-    columns = {role: joined_columns(names) for role, names in (columns or {}).items()}
+    columns = as_named(columns)
     known, parse = partial(is_header, named=columns, asking=True), partial(_example, {})
     found: list[Example | Call] = []
     for spec in specs:
@@ -159,9 +157,9 @@ def _example(layouts: dict[tuple[str, ...], _Layout], row: Row) -> Example:
         wanted = not is_unwanted(fields, row.named, row.usage)
         answer = None if not wanted else answers[0] if answers else "" if blank_answer(fields, row.named) else None
     role: Role = "completion"
-    if wanted and layout.label and (not answer or SPANS in fields):
+    if wanted and layout.label and (not answer or (isinstance(said, dict) and layout.label in said)):
         cell = row.take(layout.label, "label")
-        return Example(row, prompt, _label_text(cell), role if isinstance(cell, dict) else "label", _origin(row))
+        return Example(row, prompt, label_text(cell), role if isinstance(cell, dict) else "label", _origin(row))
     spans: tuple[Span, ...] = ()
     if answer and SPANS in fields:
         shown = prompt.turns[-1][1]
@@ -190,70 +188,23 @@ def _label_column(row: Row) -> str | None:
     return None if header.every(ANSWER) else next(iter(header.every((*LABEL, *CLASS))), None)
 
 
-def _label_text(cell: Any) -> str:
-    """Return a cell's label, or its several labels as a JSON list."""
-    if not isinstance(labels := structure(cell), list):
-        return written(cell, "label").strip()
-    if len(labels) > 2 and all(label in (0, 1) for label in labels):
-        raise ValueError(f"the labels {labels!r:.40} mark places and name nothing. List the names of those that apply.")
-    return _listed([written(label, "label").strip() for label in labels])
+def _in_one_form(examples: list[Example], join_labels: bool) -> list[Example]:
+    """Return the examples with one spelling for each label, and the same keys in every answer made from spans."""
+    examples, name = list(examples), examples[0].row.named.get("label", "") if examples else ""
 
+    def rewrite(applies: Callable[[Example], bool], change: Callable[[list[str], list[str]], list[str]]) -> None:
+        places = [at for at, each in enumerate(examples) if each.answer is not None and applies(each)]
+        answers, inputs = (
+            [examples[at].answer or "" for at in places],
+            [examples[at].prompt.turns[-1][1] for at in places],
+        )
+        for at, answer in zip(places, change(answers, inputs) if places else (), strict=True):
+            if answer != examples[at].answer:
+                examples[at] = replace(examples[at], answer=answer)
 
-def _listed(labels: Sequence[str]) -> str:
-    return json.dumps(list(dict.fromkeys(filter(None, labels))), ensure_ascii=False)
-
-
-def _with_one_form_of_label(examples: list[Example], join_labels: bool) -> list[Example]:
-    """Give each label one spelling. If any row has several labels, as a list or as `a, b`, every answer is a list."""
-    labelled = [each for each in examples if each.answer_role == "label" and each.answer is not None]
-    values = {answer: structure(answer) for answer in dict.fromkeys(each.answer or "" for each in labelled)}
-    lists = {answer: value for answer, value in values.items() if isinstance(value, list)}
-    combined = first_combined(answer for answer in values if answer not in lists)
-    parts: dict[str, list[str]] = {
-        answer: lists.get(answer, label_parts(answer) if combined else [answer]) for answer in values
-    }
-    spellings: dict[str, str] = {}
-    if join_labels and labelled:
-        pairs = [(label, each.prompt.turns[-1][1]) for each in labelled for label in parts[each.answer or ""]]
-        labels, inputs = ([pair[side] for pair in pairs] for side in (0, 1))
-        spellings = join_spellings(labels, str(labelled[0].row.file), inputs)
-    if lists or combined:
-        spellings = {answer: _listed([spellings.get(part, part) for part in parts[answer]]) for answer in values}
-    return [
-        replace(each, answer=spellings[each.answer])
-        if each.answer_role == "label" and each.answer in spellings and spellings[each.answer] != each.answer
-        else each
-        for each in examples
-    ]
-
-
-def _with_fields_respelled(examples: list[Example]) -> list[Example]:
-    """Give one spelling to each label of the answers that were joined from several label columns."""
-    name = examples[0].row.named.get("label", "") if examples else ""
-    joined = [(at, each) for at, each in enumerate(examples) if each.answer and is_joined(name, each.row.fields)]
-    answers, examples = [json.loads(each.answer or "") for _, each in joined], list(examples)
-    for field in answers[0] if answers else ():
-        places = [at for at, answer in enumerate(answers) if isinstance(answer.get(field), str)]
-        inputs = [joined[at][1].prompt.turns[-1][1] for at in places]
-        spellings = join_spellings([answers[at][field] for at in places], f'the column "{field}"', inputs)
-        for at in places:
-            answers[at][field] = spellings.get(answers[at][field], answers[at][field])
-    for (at, example), answer in zip(joined, answers, strict=True):
-        examples[at] = replace(example, answer=written(answer, name))
+    place = next((str(each.row.file) for each in examples if each.answer_role == "label"), "")
+    rewrite(lambda each: each.answer_role == "label", partial(one_form_of_labels, place=place, join=join_labels))
+    rewrite(lambda each: join_labels and bool(each.answer) and is_joined(name, each.row.fields), respelled_fields)
+    if types := {kind for each in examples for kind, _, _ in each.spans}:
+        rewrite(lambda each: SPANS in each.row.fields, lambda answers, _: [with_types(a, types) for a in answers])
     return examples
-
-
-def _with_all_span_types(examples: list[Example]) -> list[Example]:
-    """Give every answer that was made from spans a list for each type, though its own file may lack some types."""
-    types = {kind for each in examples for kind, _, _ in each.spans}
-
-    def completed(example: Example) -> Example:
-        answer = example.row.fields.get("completion")
-        if SPANS not in example.row.fields or not isinstance(answer, dict) or answer.keys() >= types:
-            return example
-        if not all(isinstance(answer.get(kind, []), list) for kind in types):
-            return example
-        others = {key: value for key, value in answer.items() if key not in types}
-        return replace(example, answer=written(others | {kind: answer.get(kind, []) for kind in sorted(types)}, SPANS))
-
-    return list(map(completed, examples)) if types else examples

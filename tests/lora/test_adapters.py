@@ -66,7 +66,9 @@ def test_the_built_in_recipe_from_conversations_to_a_release_that_peft_loads(tmp
         "--out",
         tmp_path / "run",
     )
-    assert "2 without an answer token" in done.err and all(0 < line["loss"] < 20 for line in log_of(tmp_path / "run"))
+    assert "Raising data.context from 128" in done.err and all(
+        0 < line["loss"] < 20 for line in log_of(tmp_path / "run")
+    )
     summary = summary_of(tmp_path / "run")
     assert (summary["parameters"], summary["trainable_parameters"]) == (134_515_008, 30 * 8 * (576 * 3 + 192))
 

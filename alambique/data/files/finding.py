@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alambique.config.locations import HUB_DATA
+from alambique.data.files.classes import Classes
 from alambique.data.files.splits import Purpose, local_split
 from alambique.errors import InputError, RowError
 from alambique.files import content_hash, fingerprint, nearest_existing
@@ -20,13 +22,15 @@ from alambique.formatting import first_few, human_size
 if TYPE_CHECKING:
     from alambique.hub import Dataset
 
-KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet")
-ALIASES = {"ndjson": "jsonl", "markdown": "md", "xlsm": "xlsx"}
+KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet", "conll", "yml")
+ALIASES = {"ndjson": "jsonl", "markdown": "md", "xlsm": "xlsx", "yaml": "yml", "ft": "txt", "fasttext": "txt"}
+ALIASES |= dict.fromkeys(("iob", "iob2", "bio", "bioes", "conll2003"), "conll")
 WORKBOOKS = (".xlsx", ".xlsm")
-STREAMS = tuple(f".{kind}{zipped}" for kind in (*KINDS, "ndjson", "markdown") for zipped in ("", ".gz"))
+STREAMS = tuple(f".{kind}{zipped}" for kind in (*KINDS, *ALIASES) if kind != "xlsm" for zipped in ("", ".gz"))
 SUFFIXES = (*STREAMS, *WORKBOOKS)
 READABLE = f"Alambique reads .xlsx, and .{', .'.join(KINDS)}, also gzipped"
 ABOUT_THE_DATA = ("readme", "license", "licence")
+YAML = (".yml", ".yaml")
 SETTINGS = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 WHOLE_DOWNLOAD_BYTES = 256 << 20  # The files of a larger Hub set are fetched one by one, as they are needed.
 
@@ -39,6 +43,7 @@ class DataFile:
     name: str  # It is relative to the folder that was given, so it survives a move.
     sheet: str | None = None
     remote: "tuple[Dataset, str] | None" = None  # It is set for a file that is fetched only when it is read.
+    classes: Classes = ()  # A Hub card may name the numbers of its columns.
 
     @property
     def kind(self) -> str:
@@ -120,12 +125,12 @@ def _sheet_mark(spec: str) -> int:
 
 
 def _hub_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
-    from alambique.data.files.hub_sets import chosen_files
+    from alambique.data.files.hub_sets import card_classes, chosen_files
     from alambique.hub import Dataset
 
     dataset = Dataset.of(spec)
     sheet = dataset.part if dataset.pattern.lower().endswith(WORKBOOKS) else None
-    paths = dataset.files(SUFFIXES)
+    paths = dataset.files((*(suffix for suffix in SUFFIXES if not suffix.startswith(YAML)), "nlu.yml"))
     paths = [path for path in paths if not purpose or path.rpartition("/")[2] not in SETTINGS] or paths
     paths = chosen_files(dataset, paths, purpose) if purpose and not sheet else paths
     size = sum(dataset.sizes[path] for path in paths)
@@ -135,7 +140,8 @@ def _hub_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
     else:
         log.info("%s is %s in %d files, which are fetched as needed.", dataset.name, human_size(size), len(paths))
     root = os.path.commonpath([dataset.local(path).parent for path in paths])
-    files = [DataFile(dataset.local(path), dataset.local(path).relative_to(root).as_posix(), sheet) for path in paths]
+    classes, local = card_classes(dataset), [dataset.local(path) for path in paths]
+    files = [DataFile(path, path.relative_to(root).as_posix(), sheet, classes=classes) for path in local]
     return files if whole else [replace(file, remote=(dataset, path)) for file, path in zip(files, paths, strict=True)]
 
 
@@ -175,6 +181,8 @@ def _local_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
 def _is_data(path: Path) -> bool:
     name = path.name.lower()
     is_lock = name.startswith("~$") and name.endswith(WORKBOOKS)  # Excel keeps one beside each open workbook.
+    if name.removesuffix(".gz").endswith(YAML):  # Nearly all YAML is settings, and only Rasa's has this key.
+        return path.is_file() and re.search(rb"^(\xef\xbb\xbf)?nlu:", path.read_bytes(), re.MULTILINE) is not None
     return path.is_file() and name.endswith(SUFFIXES) and name.partition(".")[0] not in ABOUT_THE_DATA and not is_lock
 
 

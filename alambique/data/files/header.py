@@ -16,6 +16,8 @@ from alambique.formatting import first_few
 Named = Mapping[Any, str]  # It maps a role to the column that the user named for it.
 
 WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\x00-\u024f]")
+IDENTIFIER = re.compile(r"(?i:(?:^|[\W_])(?:id|idx|uuid|guid|hash|answer_origin))$|[a-z]I[Dd]$")
+NOT_WORDS = re.compile(r"true|false|https?://\S+|\S+\.(?:csv|jsonl?|txt|xlsx|png|jpe?g|pdf|wav)|[\da-f-]{16,}", re.I)
 NUMBERING = re.compile(r"\W*(?:q|questao|question|item)?\W*\d+\W*")
 
 log = logging.getLogger(__name__)
@@ -118,9 +120,15 @@ def is_numbering(cell: Any) -> bool:
     return isinstance(cell, int | float) or (isinstance(cell, str) and bool(NUMBERING.fullmatch(plain_name(cell[:40]))))
 
 
+def possible_texts(row: Mapping[str, Any]) -> list[str]:
+    """Return the columns of strings that are not ids, files' names or truth values."""
+    strings = (name for name, cell in row.items() if isinstance(cell, str) and not NOT_WORDS.fullmatch(cell.strip()))
+    return [name for name in strings if not IDENTIFIER.search(name.strip())]
+
+
 def likely_texts(row: Mapping[str, Any]) -> list[str]:
     """Return the columns that hold words, the longest first."""
-    return sorted((name for name, cell in row.items() if has_words(cell)), key=lambda name: -len(row[name]))
+    return sorted((name for name in possible_texts(row) if has_words(row[name])), key=lambda name: -len(row[name]))
 
 
 class Usage:

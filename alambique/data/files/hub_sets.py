@@ -3,10 +3,12 @@
 import logging
 import posixpath
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
+from alambique.data.files.classes import Classes, declared_classes
 from alambique.data.files.splits import KEYWORDS, SERVED_BY, Purpose, purpose_of
 from alambique.errors import InputError
 from alambique.formatting import counted, first_few
@@ -39,6 +41,19 @@ def chosen_files(dataset: Dataset, files: list[str], purpose: Purpose) -> list[s
         shown = dataset.name, config, split, counted(len(splits[split]), "file"), others if len(splits) > 1 else ""
         log.info("Reading %s#%s:%s (%s).%s", *shown)
     return splits[split]
+
+
+def card_classes(dataset: Dataset) -> Classes:
+    """Return the class names that the card declares for the config, or for all configs alike."""
+    with suppress(InputError):  # A path after the name is the way round a card that cannot be read.
+        described = _card(dataset).get("dataset_info")
+        infos = [each for each in (described if isinstance(described, list) else [described]) if isinstance(each, dict)]
+        by_config = {each.get("config_name", "default"): declared_classes(each.get("features")) for each in infos}
+        if len(set(by_config.values())) == 1:
+            return next(iter(by_config.values()))
+        if by_config and (dataset.part or not dataset.pattern):
+            return by_config.get(_config_name(dataset, _configs(dataset), dataset.part.partition(":")[0].strip()), ())
+    return ()
 
 
 def _card(dataset: Dataset) -> dict[str, Any]:

@@ -14,6 +14,10 @@ from alambique.data.files.header import Named, field_key
 HEAD_LINES = 200
 TITLE_ROWS = 30
 FENCE = "```"  # A table that was copied from a chatbot's answer stands between two of these.
+# A spreadsheet shows these, in English or Portuguese, where a formula has no value.
+ERRORS = frozenset(
+    ("#N/A", "#N/D", "#VALUE!", "#VALOR!", "#REF!", "#DIV/0!", "#NAME?", "#NOME?", "#NUM!", "#NÚM!", "#NULL!", "#NULO!")
+)
 
 IsHeader = Callable[[list[str]], bool]
 Implied = Callable[[list[str]], list[str] | None]  # It gives the names of a table with no header, from its first row.
@@ -62,7 +66,7 @@ def table_rows(
 
 def named_cells(header: list[str], cells: Sequence[str]) -> dict[str, str] | None:
     """Return a row by its column names, or None for an empty row or a repeated header."""
-    cells = [*cells, *[""] * len(header)][: len(header)]
+    cells = ["" if cell in ERRORS else cell for cell in (*cells, *[""] * len(header))][: len(header)]
     if not any(cell.strip() for cell in cells) or cells == header:
         return None
     return {name: cell for name, cell in zip(header, cells, strict=True) if name}

@@ -1,6 +1,7 @@
 """Read a sheet of an Excel workbook as the table that saving it as CSV would give."""
 
 import logging
+import re
 import shlex
 import warnings
 import zipfile
@@ -8,9 +9,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from itertools import chain, islice
 from typing import Any
+
+from xlfmt import format_value
 
 from alambique.data.files.finding import DataFile, row_error
 from alambique.data.files.header import plain_name
@@ -20,6 +23,10 @@ from alambique.formatting import first_few
 MAX_UNPACKED_BYTES = 1 << 30
 # openpyxl lets through whatever its zip and XML parsers raise. The XML parser's error is a SyntaxError.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError, AttributeError)
+MERGED = re.compile(rb"<(?:\w+:)?mergeCell [^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
+# These dates are written as ISO. Excel's short dates, and the names of months and days, depend on who opens the file.
+ISO_DATES = re.compile(r"^yyyy-mm-dd h|^mm-dd-yy$|^m/d/yy h:mm$|mmm|ddd|\[\$-(?:F[48]00|x-sys)", re.IGNORECASE)
+LITERAL_SLASH = re.compile(r'\\/|"/"')
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +110,9 @@ def sheet_rows(file: DataFile, is_header: IsHeader, implied: Implied | None) -> 
 def _texts(file: DataFile) -> Iterator[Numbered]:
     """Yield each row's cells as text. A formula gives the value that the spreadsheet program last stored for it."""
     with ExitStack() as stack:
-        results = None
-        for number, row in enumerate(_cells(stack.enter_context(_opened(file))[file.sheet]), 1):
+        sheet, results = stack.enter_context(_opened(file))[file.sheet], None
+        merges, carried = _merged_downwards(sheet), dict[int, tuple[int, str]]()
+        for number, row in enumerate(_cells(sheet), 1):
             if formulas := [index for index, cell in enumerate(row) if cell.data_type == "f"]:
                 results = results or enumerate(_cells(stack.enter_context(_opened(file, True))[file.sheet]), 1)
                 computed = next(cells for place, cells in results if place == number)
@@ -113,7 +121,44 @@ def _texts(file: DataFile) -> Iterator[Numbered]:
                         problem = "holds a formula with no stored result. Open the file in a spreadsheet and save it."
                         raise row_error(file, f"cell {row[index].coordinate}", problem)
                 row = computed
-            yield number, [_text(cell.value) for cell in row]
+            texts = [_shown(cell) for cell in row]
+            carried = {column: merge for column, merge in carried.items() if merge[0] >= number}
+            if any(texts):  # A row that lies wholly within merged cells is a part of the row above it.
+                for column, (_, text) in carried.items():
+                    texts += [""] * (column + 1 - len(texts))
+                    texts[column] = text
+            carried |= {column: (last, texts[column]) for column, last in merges.get(number, ()) if column < len(texts)}
+            yield number, texts
+
+
+def _merged_downwards(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """Return the column and the last row of each merged cell, by its first row.
+
+    openpyxl reads these only by loading every cell, and they stand at the end of the sheet's XML.
+    """
+    from openpyxl.utils import range_boundaries
+
+    ranges, block = set[bytes](), b""
+    with sheet._get_source() as stream:
+        while more := stream.read(1 << 20):
+            block = block[-200:] + more
+            ranges.update(MERGED.findall(block) if b"mergeCell" in block else ())
+    merges: dict[int, list[tuple[int, int]]] = {}
+    for left, top, _, bottom in (range_boundaries(each.decode()) for each in ranges):
+        merges.setdefault(top, []).append((left - 1, bottom))
+    return merges
+
+
+def _shown(cell: Any) -> str:
+    """Return what a cell shows under its number format, such as a postcode's leading zero."""
+    value = cell.value
+    if value is None or isinstance(value, str | bool) or (code := cell.number_format) in (None, "General", "@"):
+        return _text(value)
+    if ISO_DATES.search(code):
+        return _text(value)
+    value = value / timedelta(days=1) if isinstance(value, timedelta) else value
+    # The library takes even an escaped slash, as in a CNPJ's format, for the bar of a fraction.
+    return format_value(value, LITERAL_SLASH.sub('"\u2044"', code)).replace("\u2044", "/").strip()
 
 
 def _text(value: Any) -> str:

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from alambique.data.files.header import Header, Named, ambiguous, field_key, flag, found, likely_texts
+from alambique.data.files.header import (
+    IDENTIFIER,
+    Header,
+    Named,
+    ambiguous,
+    field_key,
+    flag,
+    found,
+    likely_texts,
+    possible_texts,
+)
 
 Kind = Literal["text", "pair", "instruction", "chat"]
 
@@ -50,6 +60,7 @@ BESIDE_A_STATE = {
     "votes": ("votes", "distribution", "votos"),
     "probabilities": ("probabilities", "probs"),
 }
+NO_TEXT = 'Put the text in a column called "text".'
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,11 @@ def _unknown_texts(row: Mapping[str, Any], header: Header) -> list[str]:
     beside = (name for names in (*BESIDE_A_PROMPT.values(), *BESIDE_A_STATE.values()) for name in names)
     known = {*ANSWER, *LABEL, *CLASS, *CONTEXT, *IDENTIFIERS, *beside, field_key(ORIGIN), field_key(SPANS)}
     others = header.every(dict.fromkeys(key for key in map(field_key, row) if key not in known))
-    return others if len(others) == 1 else likely_texts({name: row[name] for name in others})
+    return (
+        others
+        if len(others) == 1 and not IDENTIFIER.search(others[0])
+        else likely_texts({name: row[name] for name in others})
+    )
 
 
 def is_header(names: Sequence[str], named: Named | None, field: str | None = None, asking: bool = False) -> bool:
@@ -154,7 +169,8 @@ def _with_prompt(header: Header, kind: Kind, asked: str, answer: str | None) -> 
 
 
 def _no_shape(row: Mapping[str, Any], header: Header, asking: bool) -> str:
-    texts = likely_texts(row) or [name for name in row if isinstance(row[name], str)] or ["NAME"]
+    if not (texts := likely_texts(row) or possible_texts(row)):
+        return f'no "{"prompt" if asking else "text"}" field {found(row)}, and no other holds words. {NO_TEXT}'
     setting = "" if asking else f"--set data.field={shlex.quote(texts[0][:40])}, or with "
     plain = f"Name the field with {setting}{flag('text', texts[0])}."
     partners = dict((*SHAPES, *LATER_SHAPES, ("input", "output"))[::-1])
@@ -223,7 +239,10 @@ def _class_column(header: Header, asks: bool, offers: bool) -> str | None:
 
 
 def _flags(row: Mapping[str, Any], texts: list[str], label: str | None) -> str:
-    text, *others = texts or ["NAME"]
+    if not texts:
+        return NO_TEXT
+    text, *others = texts
     if label or not others:
-        return f"Name it with {' or '.join(flag('text', name) for name in [text, *others[:3]])}."
+        both = f" To read both as one input, add {flag('text', text)} {flag('text', others[0])}." if others else ""
+        return f"Name it with {' or '.join(flag('text', name) for name in [text, *others[:3]])}.{both}"
     return f"Name the columns, as in {flag('text', text)} {flag('label', max(others, key=list(row).index))}."

@@ -19,11 +19,12 @@ from alambique.config.filters import parse_filter
 from alambique.config.schema import Recipe
 from alambique.data.files.finding import DataFile, Finder, find_files
 from alambique.data.files.header import Header, Usage
+from alambique.data.files.pieces import Piece
 from alambique.data.rows.blanks import blanks_are_none
 from alambique.data.rows.cells import is_blank, written
 from alambique.data.rows.columns import ORIGIN, is_header, shape_of
 from alambique.data.rows.documents import Document
-from alambique.data.rows.readers import Piece, Reading, pieces_of, read_piece, read_rows, text_size
+from alambique.data.rows.readers import Reading, pieces_of, read_piece, read_rows, text_size
 from alambique.errors import InputError
 from alambique.files import fingerprint
 

@@ -216,8 +216,8 @@ def _is_unwanted(cells: _Cells, named: Named) -> bool:
 
 def _has_answer(cells: _Cells) -> bool:
     """Say whether a row has a column for its answer, or messages that end with one."""
-    if "completion" in cells.shape.columns:
-        return True
+    if "completion" in cells.shape.columns:  # The label may be one field of that answer, and so no verdict on it.
+        return not (isinstance(answer := cells.peek("completion"), dict) and cells.shape.columns.get("label") in answer)
     asked = read_messages(cells.peek("messages")) or as_messages(cells.peek("prompt"))
     return bool(asked and asked[-1]["role"] == "assistant")
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from alambique.config.schema import COLUMN_JOINER
+from alambique.config.schema import COLUMN_JOINER, joined_columns
 from alambique.data.files.finding import DataFile
 from alambique.data.files.header import Header, Named, flag, found
 from alambique.data.files.tables import IsHeader
@@ -31,6 +31,20 @@ def _joins(names: tuple[str, ...], wanted: tuple[tuple[str, str], ...]) -> Joins
         if name not in names and any(parts.values()):
             joins.append((role, name, {part: column or "" for part, column in parts.items()}))
     return joins
+
+
+def as_named(columns: Mapping[Any, Any] | None) -> dict[Any, str]:
+    """Return a Python caller's columns, with each list of them under its joined name."""
+    return {role: joined_columns(names) for role, names in (columns or {}).items()}
+
+
+def without_joined(row: dict[str, Any], named: Named) -> dict[str, Any]:
+    """Return a row's own columns."""
+    if not (wanted := _wanted(named)):
+        return row
+    own = {name: cell for name, cell in row.items() if name not in dict(wanted).values()}
+    joined = [name for _, name, _ in _joins(tuple(own), wanted)]
+    return {name: cell for name, cell in row.items() if name not in joined}
 
 
 def is_joined(name: str, row: Mapping[str, Any]) -> bool:

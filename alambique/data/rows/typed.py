@@ -7,6 +7,7 @@ from typing import Any
 from alambique.data.files.finding import DataFile
 from alambique.data.files.workbooks import stored_cells
 from alambique.data.files.writing import SheetCell
+from alambique.data.rows.joining import without_joined
 from alambique.data.rows.source import Row
 
 
@@ -14,7 +15,8 @@ def typed_fields(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     """Yield each row's own fields. Only a workbook's reader turns values into text, so other rows stay as they are."""
     for file, within in groupby(rows, lambda row: row.file):
         own = list(within)
-        yield from _from_sheet(file, own) if file.kind == "xlsx" else (row.fields for row in own)
+        typed = _from_sheet(file, own) if file.kind == "xlsx" else (row.fields for row in own)
+        yield from (without_joined(fields, own[0].named) for fields in typed)
 
 
 def _from_sheet(file: DataFile, rows: list[Row]) -> Iterator[dict[str, Any]]:

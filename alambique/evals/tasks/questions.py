@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby, takewhile
 from string import ascii_lowercase
 from typing import Any
 
 from alambique.data.files.header import (
+    IDENTIFIER,
     Header,
     Named,
     ambiguous,
@@ -22,7 +23,9 @@ from alambique.data.files.header import (
 from alambique.data.rows import columns
 from alambique.data.rows.cells import is_blank, listed
 from alambique.data.rows.source import Row, as_text, exam_rows
+from alambique.evals.tasks.marks import is_scored, marked_option
 
+OPTIONS = (*columns.OPTIONS, "targetscores", "mc1targets")
 ASKED = ("question", "query", "pergunta", "questao", "enunciado", "instruction", "prompt", "goal", "ctx")
 TEXT = ("input", "text", "texto")  # One of these is the question if no other is, and else its passage.
 PASSAGE = (*columns.CONTEXT, "premise", "textobase", "textodeapoio", "article", "paragraph")
@@ -88,15 +91,13 @@ def _mmlu_header(first_row: list[str]) -> list[str] | None:
 
 def _parse(row: Row) -> _Unkeyed | None:
     key = row.find("answer", ANSWER, "label")
-    if not ((row.header.given("question", "prompt", "text") or _asks(row.header)) and _has_key(row)):
+    if not (row.header.given("question", "prompt", "text") or _asks(row.header)):
         raise ValueError(_missing(row))
     if plain_name(str(key)) in ANNULLED or plain_name(str(row.find("annulled", ANNULLED))) in ("true", "1", "sim"):
         return None
-    if key is None:
-        raise ValueError('the question has no answer. Give one, or mark it "annulled".')
     key = as_text(key, "answer") if isinstance(key, str) else key
-    given = row.find("options", columns.OPTIONS)
-    if row.header.has("hypothesis") and given is None:
+    given = row.find("options", OPTIONS)
+    if row.header.has("hypothesis") and given is None and key is not None:
         return _entailment(row, key)
     passages, asked = _question(row)
     if isinstance(asked, dict):  # ARC's own release nests them.
@@ -111,6 +112,11 @@ def _parse(row: Row) -> _Unkeyed | None:
         re.sub(re.escape(FIGURE), lambda _: as_text(next(descriptions, ""), "description"), part).strip()
         for part in texts
     )
+    if key is None:
+        if not (marked := marked_option(given, options)):
+            blank = 'the question has no answer. Give one, or mark it "annulled".'
+            raise ValueError(blank if _has_key(row) else _missing(row))
+        options, key, labelled = *marked, [(str(place), "") for place in range(len(options))]
     if not options:
         raise ValueError("no choices. Give them as a list, named with --column options=NAME, or in columns A, B, C.")
     if not (text and all(options) and 2 <= len(options) <= MAX_OPTIONS):
@@ -126,7 +132,19 @@ def _missing(row: Row) -> str:
     options = _option_names(row).values()
     asked = next((name for name in likely_texts(row.fields) if name not in options), "NAME")
     flags = [] if _asks(row.header) else [flag("question", asked)]
-    flags += [] if _has_key(row) else [flag("answer", [*row.fields, "NAME"][max(len(row.fields) - 1, 0)])]
+    if not _has_key(row):
+        listing = row.column(OPTIONS, "options")
+        labelled = _options(row.fields[listing]) if listing else _option_columns(row)
+        item = _Unkeyed(row, "", [str(text) for _, text in labelled], [], None)
+        others = (
+            name for name in reversed(row.fields) if name not in (*options, listing) and not IDENTIFIER.search(name)
+        )
+        keys = (
+            name for name in others if any(read(replace(item, key=row.fields[name])) is not None for read in READINGS)
+        )
+        if not (key := next(keys, None)):
+            return f'no column says which choice is right {found(row.fields)}. Add one called "answer".'
+        flags.append(flag("answer", key))
     return f"expected a question, its choices and the answer {found(row.fields)}. Name them: {' '.join(flags)}."
 
 
@@ -163,6 +181,8 @@ def _options(cell: Any) -> list[tuple[Any, Any]]:
     """Return the (label, text) pairs of a cell that lists the choices."""
     given = listed(cell)
     if isinstance(given, dict):
+        if is_scored(given):
+            return [("", text) for text in given.get("choices", given)]
         if not isinstance(texts := given.get("text"), list):
             return list(given.items())
         labels = given.get("label")
@@ -207,18 +227,22 @@ def _numbered_from(first: int) -> Callable[[_Unkeyed], int | None]:
 
 def _by_label(item: _Unkeyed) -> int | None:
     labels = item.labels if len(item.labels) == len(item.options) else list(ascii_lowercase[: len(item.options)])
-    return _place(plain_name(str(item.key)).strip("(). "), labels)
+    key = plain_name(str(item.key)).strip("(). ")
+    if (column := OPTION_COLUMN.fullmatch(field_key(key))) and column[1] and column[2] in labels:
+        key = column[2]  # COPA's classes are called after the options' columns.
+    return _place(key, labels)
 
 
 def _by_text(item: _Unkeyed) -> int | None:
     return _place(item.key.strip(), item.options) if isinstance(item.key, str) else None
 
 
+READINGS = (_by_label, _by_text, _numbered_from(0), _numbered_from(1))
+
+
 def _key_reading(items: list[_Unkeyed]) -> Callable[[_Unkeyed], int | None]:
     """Choose one reading of the answers for a whole file, since "1" may mean the first choice or the second."""
-    from_zero = _numbered_from(0)
-    readings = [_by_label, _by_text, from_zero, _numbered_from(1)]
-    best = max(readings, key=lambda reading: sum(reading(item) is not None for item in items))
+    best = max(READINGS, key=lambda reading: sum(reading(item) is not None for item in items))
     for item in items:
         if best(item) is None:
             with item.row.blamed():
@@ -226,7 +250,7 @@ def _key_reading(items: list[_Unkeyed]) -> Callable[[_Unkeyed], int | None]:
                     f"the answer {item.key!r:.40} names none of the {len(item.options)} choices in the way that the "
                     "other rows do. Give a letter, a number from 0 or the choice's text, the same in every row."
                 )
-    if best is from_zero and len(items) >= 20 and all(map(best, items)):
+    if best is READINGS[2] and len(items) >= 20 and all(map(best, items)):
         log.warning(
             "%s: no answer is 0, yet they are read as numbers from 0. Letters leave no doubt.", items[0].row.file
         )

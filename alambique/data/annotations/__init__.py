@@ -1,0 +1,1 @@
+"""The files that annotation tools write, turned into ordinary rows."""
