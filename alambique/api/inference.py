@@ -113,7 +113,7 @@ def _listed(inputs: Iterable[Any]) -> list[Any]:
 
 
 def _texts(prompts: Iterable[str]) -> list[str]:
-    from alambique.data.files.finding import is_unicode
+    from alambique.data.files.data_file import is_unicode
 
     texts = _listed(prompts)
     for number, text in enumerate(texts, 1):

@@ -36,7 +36,7 @@ def chat(
 
     The judge's key, if it needs one, goes in ALAMBIQUE_JUDGE_KEY.
     """
-    from alambique.data.files.finding import is_unicode
+    from alambique.data.files.data_file import is_unicode
     from alambique.models.resolve import resolve
     from alambique.serve.judge import Judge
     from alambique.serve.terminal import talk

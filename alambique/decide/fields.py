@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.data.rows.cells import is_blank, listed, structure
 from alambique.data.rows.columns import decision_columns
 from alambique.data.rows.labels import label_parts, same_label, several_labels

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.data.files.header import Named
 from alambique.decide.fields import Row, check_options
 from alambique.decide.model import lay_out, load_decider, score_rows, stored_layout

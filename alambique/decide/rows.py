@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from alambique.config.schema import Blank
-from alambique.data.files.finding import DataFile, find_files, row_error
+from alambique.data.files.data_file import DataFile, row_error
+from alambique.data.files.finding import find_files
 from alambique.data.files.header import Header, Named, Usage, flag, found, likely_texts
 from alambique.data.rows.blanks import blanks_are_none
 from alambique.data.rows.columns import decision_columns, is_decision_header

@@ -7,7 +7,7 @@ from typing import Any
 
 from alambique.config.locations import public_name
 from alambique.config.schema import Recipe
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.errors import AlambiqueError, InputError
 from alambique.models.lineage import gates_of, licensed_folder, origin_of, stated_licence
 from alambique.models.resolve import ModelRef, resolve

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.errors import InputError
 from alambique.serve.judge import Judge, NoVerdict
 

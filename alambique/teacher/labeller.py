@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from alambique.backends.answerers import Answerer, Question
 from alambique.backends.reply import Reply
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.files import fingerprint
 from alambique.formatting import counted, duration
 from alambique.task.example import Example

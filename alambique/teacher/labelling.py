@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from alambique.backends.answerers import decides, open_answerer
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.data.files.header import plain_name
 from alambique.errors import AlambiqueError, InputError
 from alambique.files import fingerprint, write_text

@@ -8,8 +8,8 @@ from typing import Any
 from alambique.data.annotations import fasttext, label_studio, offsets, tags
 from alambique.data.annotations.rasa import rasa_records
 from alambique.data.annotations.records import Annotation, Reader, Recogniser, as_rows
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.decoding import read_lines
-from alambique.data.files.finding import DataFile, row_error
 from alambique.data.files.pieces import Rows, place_of
 from alambique.formatting import counted
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.decoding import read_lines
-from alambique.data.files.finding import DataFile, row_error
 
 MAX_CHARS = 64 << 20
 # An entity is [words](type), [words](type:value), [words]{"entity": …} or [words][{"entity": …}, …].

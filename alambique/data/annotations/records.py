@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from alambique.data.files.finding import DataFile, row_error
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.header import field_key
 from alambique.data.rows.columns import ANSWER, LABEL, SPANS
 from alambique.data.rows.spans import Span, spans_answer

@@ -12,7 +12,7 @@ from typing import IO, cast
 
 from charset_normalizer import from_bytes
 
-from alambique.data.files.finding import DataFile, is_unicode, row_error
+from alambique.data.files.data_file import DataFile, is_unicode, row_error
 
 MAX_ROW_CHARS = 32 << 20
 SAMPLE_BYTES = 1 << 20

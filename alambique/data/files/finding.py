@@ -4,27 +4,19 @@ import glob
 import logging
 import os
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from alambique.config.locations import HUB_DATA
-from alambique.data.files.classes import Classes
+from alambique.data.files.data_file import ALIASES, DataFile, printable
 from alambique.data.files.splits import Purpose, local_split
-from alambique.errors import InputError, RowError
-from alambique.files import content_hash, fingerprint, nearest_existing
+from alambique.errors import InputError
+from alambique.files import nearest_existing
 from alambique.formatting import first_few, human_size
 
-if TYPE_CHECKING:
-    from alambique.hub import Dataset
-
 KINDS = ("txt", "md", "jsonl", "json", "csv", "tsv", "parquet", "conll", "yml")
-ALIASES = {"ndjson": "jsonl", "markdown": "md", "xlsm": "xlsx", "yaml": "yml", "ft": "txt", "fasttext": "txt"}
-ALIASES |= dict.fromkeys(("iob", "iob2", "bio", "bioes", "conll2003"), "conll")
 WORKBOOKS = (".xlsx", ".xlsm")
 STREAMS = tuple(f".{kind}{zipped}" for kind in (*KINDS, *ALIASES) if kind != "xlsm" for zipped in ("", ".gz"))
 SUFFIXES = (*STREAMS, *WORKBOOKS)
@@ -37,59 +29,7 @@ WHOLE_DOWNLOAD_BYTES = 256 << 20  # The files of a larger Hub set are fetched on
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DataFile:
-    path: Path
-    name: str  # It is relative to the folder that was given, so it survives a move.
-    sheet: str | None = None
-    remote: "tuple[Dataset, str] | None" = None  # It is set for a file that is fetched only when it is read.
-    classes: Classes = ()  # A Hub card may name the numbers of its columns.
-
-    @property
-    def kind(self) -> str:
-        suffix = self.name.lower().removesuffix(".gz").rpartition(".")[2]
-        return ALIASES.get(suffix, suffix)
-
-    @property
-    def size(self) -> int:
-        return self.remote[0].sizes[self.remote[1]] if self.remote else self.path.stat().st_size
-
-    @property
-    def digest(self) -> str:
-        """Return a hash of what is read. A commit fixes a remote file's content, so it need not be fetched for this."""
-        content = fingerprint([self.remote[0].commit, self.remote[1]]) if self.remote else content_hash(self.path)
-        return fingerprint([content, self.sheet]) if self.sheet else content
-
-    def fetch(self, check: Callable[[], None] = lambda: None) -> None:
-        """Download a remote file if it is not here. `check` is called meanwhile, and may raise to stop waiting."""
-        if not self.remote or self.path.is_file():
-            return
-        dataset, path, done = *self.remote, Future[None]()
-
-        def download() -> None:
-            try:
-                dataset.fetch([path])
-                done.set_result(None)
-            except Exception as error:
-                done.set_exception(error)
-
-        # A daemon thread lets a run pause or end in the middle of a download of gigabytes.
-        threading.Thread(target=download, daemon=True).start()
-        while wait([done], 0.2).not_done:
-            check()
-        done.result()
-
-    def __str__(self) -> str:
-        path = self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
-        return _printable(f"{path}#{self.sheet}" if self.sheet else str(path))
-
-
 Finder = Callable[[str, Purpose], list[DataFile]]
-
-
-def _printable(name: str) -> str:
-    """Escape the bytes of a file's name that are not UTF-8, as unzip leaves them."""
-    return name if is_unicode(name) else os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
 def pin_data(spec: str) -> str:
@@ -147,7 +87,7 @@ def _hub_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
 
 def _local_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
     path = Path(os.path.abspath(os.path.expanduser(spec)))
-    shown = DataFile(path, _printable(path.name))
+    shown = DataFile(path, printable(path.name))
     if path.is_file():
         if not path.name.lower().endswith(SUFFIXES):
             raise InputError(f"{shown}: unknown kind of file. {READABLE}.")
@@ -165,7 +105,7 @@ def _local_files(spec: str, purpose: Purpose | None) -> list[DataFile]:
     if not matches:
         raise InputError(f"{shown}: no such file or folder.")
     found = sorted({file for match in matches for file in (_walk(match, ours) if match.is_dir() else [match])})
-    files = [DataFile(file, _printable(file.relative_to(root).as_posix())) for file in found]
+    files = [DataFile(file, printable(file.relative_to(root).as_posix())) for file in found]
     is_data = {file: _is_data(file.path) and not (purpose and file.path.name in SETTINGS) for file in files}
     usable, skipped = [file for file in files if is_data[file]], [file.name for file in files if not is_data[file]]
     if not usable:
@@ -210,15 +150,3 @@ def _walk(top: Path, is_output: Callable[[Path], bool]) -> list[Path]:
         visited.add(real)
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return found
-
-
-def row_error(file: DataFile, place: str, problem: str) -> RowError:
-    return RowError(f"{file}{', ' if place else ''}{place}: {problem}", str(file.path))
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from alambique.data.files import decoding
-from alambique.data.files.finding import row_error
+from alambique.data.files.data_file import row_error
 from alambique.data.files.pieces import Piece, Rows, error_at
 from alambique.data.files.tables import IsHeader
 

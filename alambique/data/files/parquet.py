@@ -9,7 +9,7 @@ from typing import Any
 
 from alambique.data.files import decoding
 from alambique.data.files.classes import parquet_classes, with_class_names
-from alambique.data.files.finding import DataFile, row_error
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.pieces import Piece, Rows
 
 

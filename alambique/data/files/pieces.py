@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from alambique.data.files.finding import DataFile, row_error
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.errors import RowError
 
 Rows = Iterator[tuple[int, Any]]  # Each has its line, or if that is negative its row.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Any
 
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.decoding import MAX_ROW_CHARS, read_lines
-from alambique.data.files.finding import DataFile, row_error
 from alambique.data.files.header import Named, field_key
 
 HEAD_LINES = 200

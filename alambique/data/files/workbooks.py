@@ -15,7 +15,7 @@ from typing import Any
 
 from xlfmt import format_value
 
-from alambique.data.files.finding import DataFile, row_error
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.header import plain_name
 from alambique.data.files.tables import HEAD_LINES, Implied, IsHeader, Numbered, find_header, guess_header, named_cells
 from alambique.formatting import first_few

@@ -11,7 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from alambique.data.files.finding import DataFile
+from alambique.data.files.data_file import DataFile
 from alambique.errors import InputError
 from alambique.files import atomic_file, nearest_existing
 

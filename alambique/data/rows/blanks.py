@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from alambique.config.schema import Blank
-from alambique.data.files.finding import DataFile
+from alambique.data.files.data_file import DataFile
 from alambique.formatting import counted
 
 TYPED_KINDS = ("json", "jsonl", "parquet")  # These can say null, so an empty string in them was chosen.

@@ -7,7 +7,7 @@ import unicodedata
 import warnings
 from typing import Any
 
-from alambique.data.files.finding import is_unicode
+from alambique.data.files.data_file import is_unicode
 from alambique.data.files.header import plain_name
 
 MAX_LITERAL_CHARS = 1 << 20  # Python's parser takes hundreds of bytes for each character.

@@ -17,7 +17,8 @@ import numpy as np
 
 from alambique.config.filters import parse_filter
 from alambique.config.schema import Recipe
-from alambique.data.files.finding import DataFile, Finder, find_files
+from alambique.data.files.data_file import DataFile
+from alambique.data.files.finding import Finder, find_files
 from alambique.data.files.header import Header, Usage
 from alambique.data.files.pieces import Piece
 from alambique.data.rows.blanks import blanks_are_none

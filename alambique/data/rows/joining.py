@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from alambique.config.schema import COLUMN_JOINER, joined_columns
-from alambique.data.files.finding import DataFile
+from alambique.data.files.data_file import DataFile
 from alambique.data.files.header import Header, Named, flag, found
 from alambique.data.files.tables import IsHeader
 from alambique.data.rows.cells import is_blank, written

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from alambique.data.files.finding import row_error
+from alambique.data.files.data_file import row_error
 from alambique.data.files.header import field_key
 from alambique.data.rows.cells import structure
 from alambique.data.rows.messages import Message, read_messages

@@ -14,7 +14,7 @@ from alambique.config.schema import Blank
 from alambique.data.annotations.formats import annotated_lines, annotated_rows, is_annotated
 from alambique.data.files import decoding
 from alambique.data.files.classes import with_class_names
-from alambique.data.files.finding import DataFile, row_error
+from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.header import Named, Usage, plain_name
 from alambique.data.files.json_rows import json_lines, json_rows, lines_within
 from alambique.data.files.parquet import parquet_rows, row_groups

@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from alambique.data.files.finding import DataFile, find_files, row_error
+from alambique.data.files.data_file import DataFile, row_error
+from alambique.data.files.finding import find_files
 from alambique.data.files.header import Header, Named, Usage, field_key
 from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import Implied, IsHeader

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from alambique.data.files.finding import DataFile
+from alambique.data.files.data_file import DataFile
 from alambique.data.files.workbooks import stored_cells
 from alambique.data.files.writing import SheetCell
 from alambique.data.rows.joining import without_joined

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from alambique.config.locations import HUB_DATA
-from alambique.data.files.finding import DataFile, Finder, find_files
+from alambique.data.files.data_file import DataFile
+from alambique.data.files.finding import Finder, find_files
 from alambique.data.files.splits import Purpose
 from alambique.data.rows.corpus import READING, Corpus
 from alambique.data.rows.documents import Document
