@@ -26,18 +26,52 @@ def answered(texts):
     return [{"prompt": text, "completion": extracted(text)} for text in texts]
 
 
-def reply(content, finish="stop", **message):
+def reply(content, finish="stop", tokens=(10, 3), body=None, **message):
     choice = {"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}
+    usage = {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}
+    return 200, {"choices": [choice], "usage": usage, **(body or {})}
 
 
-def failure(status, message="busy"):
-    return status, {"error": {"message": message}}
+def failure(status, message="busy", **more):
+    return status, {"error": {"message": message, **more}}
+
+
+def right(text, *_):
+    """Answer a sentence rightly, and greet back to anything else."""
+    return reply(extracted(text) if any(who in text for who in SUBJECTS) else "Olá!")
+
+
+def cutting_prompts(context, body=None):
+    """Behave as Ollama does: drop old messages and then words to fit the context, and say so only in `usage`."""
+
+    def behave(text, _, request):
+        sizes = [(message["role"], len(message["content"].split())) for message in request["messages"]]
+        kept = [size for role, size in sizes if role == "system"]
+        spoken = [size for role, size in sizes if role != "system"]
+        while len(spoken) > 1 and sum(kept + spoken) > context:
+            spoken.pop(0)
+        return reply(extracted(text), tokens=(min(sum(kept + spoken), context), 3), body=body)
+
+    return behave
+
+
+def reasoning(needs, switch=None):
+    """Reason for `needs` tokens before answering, unless the request has the field `switch`."""
+
+    def behave(text, _, request):
+        if switch in request:
+            return right(text)
+        if (room := request["max_tokens"]) < needs:
+            return reply("", "length", (10, room), reasoning_content="Hm, " * 9)
+        return reply(extracted(text), tokens=(10, needs), reasoning_content="Hm.")
+
+    return behave
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(200, {"data": [{"id": "grande"}]})
+        page = self.server.pages.get(self.path)
+        self._send(*((200, page) if page else failure(404)))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -46,7 +80,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.requests.append(request)
             self.server.keys.add(self.headers["Authorization"])
             attempt = self.server.asked().count(text)
-        self._send(*self.server.behave(text, attempt, request))
+            self.server.flying += 1
+            self.server.most_flying = max(self.server.most_flying, self.server.flying)
+        try:
+            outcome = self.server.behave(text, attempt, request)
+        finally:
+            with self.server.lock:
+                self.server.flying -= 1
+        self._send(*outcome)
 
     def _send(self, status, body):
         self.send_response(status)
@@ -73,7 +114,8 @@ def stand_in_teacher():
     """Yield a server whose `behave(text, attempt, request)` returns a status and a body."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.lock, server.requests, server.keys = threading.Lock(), [], set()
-        server.behave = lambda text, *_: reply(extracted(text))
+        server.behave = right
+        server.pages, server.flying, server.most_flying = {"/v1/models": {"data": [{"id": "grande"}]}}, 0, 0
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -8,19 +8,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from alambique.backends.dialect import Request, without_system
 from alambique.backends.llama_server import check_gguf, find_program, llama_server, takes_conversations
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.remote import Api, Role, is_url
 from alambique.backends.reply import Reply
+from alambique.backends.requests import Requester, Sending
+from alambique.data.rows.documents import Document
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.decide.fields import Row
 from alambique.decide.model import load_decider, score_rows, stored_head
 from alambique.decide.portable import Decider, state_text
-from alambique.errors import InputError
+from alambique.errors import AlambiqueError, InputError
 from alambique.files import content_hash
 from alambique.models.checking import check_released_file
 from alambique.models.progress import Progress
@@ -28,9 +31,6 @@ from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
 from alambique.models.tensors import index_folder
 from alambique.task.prompts import Prompt, encode_prompt
-
-if TYPE_CHECKING:
-    from alambique.backends.requests import Request, Requester
 
 API = Role("API", "the URL", "--api-model", "ALAMBIQUE_API_KEY")
 LOCAL_SERVER = Role("llama-server", "the URL", "--api-model", None)
@@ -45,6 +45,7 @@ class Question:
     prompt: Prompt
     shots: Sequence[tuple[Prompt, str]] = ()  # These are solved examples, which come before the prompt.
     continues: bool = False  # The prompt is a text to go on with, which no chat can stand in for.
+    temperature: float = 0  # Only a server samples.
 
 
 class Answerer(Protocol):
@@ -77,12 +78,17 @@ def is_served(spec: str) -> bool:
     return is_url(spec) or (spec.lower().endswith(".gguf") and not os.path.isdir(spec))
 
 
-def open_answerer(spec: str, api_model: str | None, device: str, labels: Sequence[str] = ()) -> Answerer:
+def open_answerer(
+    spec: str, api_model: str | None, device: str, labels: Sequence[str] = (), sending: Sending | None = None
+) -> Answerer:
     """Check a TEACHER without loading it. `labels` are the options of a decision model that has none of its own."""
     if api_model and not is_url(spec):
         raise InputError(f"--api-model names a model of an API, and {spec} is not a URL. Leave it out.")
     if is_served(spec):
-        return ServedModel(spec, api_model)
+        return ServedModel(spec, api_model, sending)
+    if sending and (sending.fields or sending.concurrency):
+        flag = "--request" if sending.fields else "--concurrency"
+        raise InputError(f"{flag} is for an API or a .gguf file, and {spec} is neither. Leave it out.")
     return local_answerer(resolve(spec).check_model(), device, labels)
 
 
@@ -93,8 +99,8 @@ def local_answerer(model: ModelRef, device: str, labels: Sequence[str] = ()) -> 
 class ServedModel:
     """Answers through an API. For a GGUF file, that is a llama-server of our own, started when it is first needed."""
 
-    def __init__(self, spec: str, api_model: str | None) -> None:
-        self._api_model, self._running = api_model, ExitStack()
+    def __init__(self, spec: str, api_model: str | None, sending: Sending | None = None) -> None:
+        self._api_model, self._sending, self._running = api_model, sending or Sending(), ExitStack()
         self._api = Api(spec, API, retries=0) if is_url(spec) else None
         self._file = Path(spec).expanduser()
         if self._api is None:
@@ -103,6 +109,10 @@ class ServedModel:
             check_released_file(self._file)
             check_gguf(self._file)
             find_program("llama-server")
+
+    @property
+    def gguf(self) -> Path | None:
+        return None if self._api else self._file
 
     @property
     def name(self) -> str:
@@ -135,15 +145,13 @@ class ServedModel:
         self._running.close()
 
     @cached_property
-    def _requester(self) -> "Requester":
-        from alambique.backends.requests import Requester
-
+    def _requester(self) -> Requester:
         if self._api:
-            return Requester(self._api, self._api_model)
-        url = self._running.enter_context(llama_server(self._file, SLOTS, SLOT_CONTEXT))
-        return Requester(Api(url, LOCAL_SERVER, retries=0), "model", SLOTS)
+            return Requester(self._api, self._api_model, self._sending)
+        url = self._running.enter_context(llama_server(self._file, self._sending.concurrency or SLOTS, SLOT_CONTEXT))
+        return Requester(Api(url, LOCAL_SERVER, retries=0), "model", self._sending)
 
-    def _request(self, question: Question) -> "Request":
+    def _request(self, question: Question) -> Request:
         prompt = question.prompt
         # Many APIs offer chat only. A file is prompted exactly as `eval` prompts the model that it was made from.
         if not question.continues and (self._api or (self.chats and not prompt.bare)):
@@ -154,9 +162,11 @@ class ServedModel:
                 for message in (*shot.messages, {"role": "assistant", "content": answer})
                 if message["role"] != "system"
             ]
-            return list(map(_for_api, [*system, *shots, *prompt.messages[len(system) :]]))
+            messages = list(map(_for_api, [*system, *shots, *prompt.messages[len(system) :]]))
+            return Request(messages, prompt.variables.get("tools", ()), question.temperature)
         gap = "" if prompt.bare else "\n\n"
-        return "".join(f"{shot.text}{gap}{answer}\n\n" for shot, answer in question.shots) + prompt.text + gap
+        solved = "".join(f"{shot.text}{gap}{answer}\n\n" for shot, answer in question.shots)
+        return Request(solved + prompt.text + gap)
 
 
 def _for_api(message: dict[str, Any]) -> dict[str, Any]:
@@ -194,6 +204,15 @@ class _LanguageModel(_LocalModel):
     def chats(self) -> bool:
         return prompting_of(self.model).form == "chat"
 
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Say whether the chat template writes a system turn. Some refuse one, and some leave it out."""
+        vocabulary = self.model.vocabulary
+        try:
+            return "1234" in vocabulary.decode(AnswerEncoder(vocabulary).prompt([("system", "1234"), ("user", "a")]))
+        except InputError:
+            return False
+
     def prepare(self) -> None:
         _ = self._loaded.network
 
@@ -204,13 +223,25 @@ class _LanguageModel(_LocalModel):
 
         encoder, fitting = AnswerEncoder(self.model.vocabulary), {}
         for index, question in enumerate(questions):
+            if question.prompt.turns[0][0] == "system" and self.chats and not self._takes_system:
+                question = _system_as_user(question)
             if len(ids := encode_prompt(encoder, question.prompt, question.shots)) < self._loaded.context:
                 fitting[index] = ids
             else:
-                yield index, Reply("", True, refusal=TOO_LONG)
+                yield index, Reply("", True, refusal=TOO_LONG, failed=True)
         indexes = list(fitting)
         for place, reply in replies_as_ready(self._loaded, list(fitting.values()), max_tokens):
             yield indexes[place], reply
+
+
+def _system_as_user(question: Question) -> Question:
+    """Return the question with its system turn at the start of its first user turn."""
+    system, *spoken = question.prompt.messages
+    own, shots = Prompt.of(Document.of(spoken, "chat", question.prompt.variables)), list(question.shots)
+    first = shots[0][0] if shots else own
+    messages = without_system([system, *(each for each in first.messages if each["role"] != "system")])
+    merged = Prompt.of(Document.of(messages, "chat", first.variables))
+    return Question(own, [(merged, shots[0][1]), *shots[1:]]) if shots else Question(merged)
 
 
 class _DecisionModel(_LocalModel):
@@ -220,7 +251,7 @@ class _DecisionModel(_LocalModel):
         super().__init__(model)
         self._device, self.options = device, tuple(stored_head(model).options or labels)
         if len(self.options) < 2:
-            raise InputError(f"{model.name} was trained on no single set of labels. Show them with --examples.")
+            raise InputError(f"{model.name} was trained on no single set of labels. Give --labels or --examples.")
 
     @cached_property
     def _decider(self) -> Decider:
@@ -238,7 +269,7 @@ class _DecisionModel(_LocalModel):
                 decision = self._decider.conclude(self.options, cosines)
                 yield index, Reply(decision.choice, True, decision.confidence)
             else:
-                yield index, Reply("", True, refusal=TOO_LONG)
+                yield index, Reply("", True, refusal=TOO_LONG, failed=True)
 
 
 def decides(answerer: Answerer) -> bool:
@@ -256,4 +287,6 @@ def served_replies(served: Answerer, questions: Sequence[Question], max_tokens: 
         progress.advance(1)
         if "context" not in (reply.refusal or ""):
             found[index] = reply
+    if found and all(reply.failed for reply in found.values()):
+        raise AlambiqueError(f"every request is refused. {next(iter(found.values())).refusal}")
     return dict(sorted(found.items()))

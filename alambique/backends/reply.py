@@ -11,3 +11,4 @@ class Reply:
     refusal: str | None = None  # This says why there is no answer.
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    failed: bool = False  # The refusal comes from the server and not from the model, so asking again may help.

@@ -18,8 +18,9 @@ from alambique.formatting import counted, json_lines
 from alambique.models.resolve import ModelRef
 from alambique.task.example import Example, read_rows_by_flag
 from alambique.task.spec import AnswerShape
-from alambique.teacher.labeller import Labeller, shape_of
+from alambique.teacher.labeller import Labeller
 from alambique.teacher.labelling import check_teacher, label_rows
+from alambique.teacher.prompt import shape_of
 
 FEWEST_ROWS = 20
 FEWEST_TEST_ROWS = 20  # With fewer of the user's labels than this, agreement on many rows says more.

@@ -38,8 +38,8 @@ from alambique.runs.launch import COMMAND_STARTED
 from alambique.students.choosing import Student, choose_student, is_encoder, parameters_of, settings_for
 from alambique.task.example import Example, read_examples
 from alambique.task.spec import AnswerShape
-from alambique.teacher.labeller import shape_of
 from alambique.teacher.labelling import TeacherOptions, open_labeller
+from alambique.teacher.prompt import shape_of
 
 FEWEST_TO_SELF_TRAIN = 50
 FIRST_STUDENT_SHARE = 0.25

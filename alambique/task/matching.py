@@ -3,20 +3,33 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from alambique.task.numbers import FINAL, final_number, is_number, without_markup
 
 NO_JSON = object()
+_OPENING = re.compile(
+    r"\{|\[(?!(?!true|false|null)[^\W\d][\w ]*\])"
+)  # Words in brackets, as in [Answer], open nothing.
+
+
+def json_values(text: str) -> Iterator[Any]:
+    """Yield the objects and lists in a text, up to the first broken one, whose parts are no values of their own."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            return
+        yield value
 
 
 def first_json(text: str) -> Any:
     """Return the first object or list in the text, as within a code fence, or else the whole text as JSON."""
-    opening = re.search(r"[{\[]", text)
     try:
-        return json.JSONDecoder().raw_decode(text, opening.start())[0] if opening else json.loads(text)
-    except (ValueError, RecursionError):
+        return next(json_values(text), NO_JSON) if _OPENING.search(text) else json.loads(text)
+    except ValueError:
         return NO_JSON
 
 

@@ -1,22 +1,36 @@
-"""Work out from labelled rows what an answer looks like (a label, JSON or free text), and hold replies to that."""
+"""Say what an answer looks like (a label, JSON, tool calls or free text), and hold a teacher's replies to that.
+
+A shape that the user declared is enforced. One that was guessed from examples only guides, since they are a sample.
+"""
 
 import json
-import unicodedata
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from alambique.task.fields import Fields, Path, parse_structure
+from alambique.data.rows.labels import match_label
+from alambique.task.fields import Fields, parse_structure
+from alambique.task.matching import json_values
+from alambique.task.schemas import (
+    Schema,
+    as_hint,
+    conforms,
+    in_one_spelling,
+    object_schema,
+    resembles,
+    schema_of,
+    with_every_key,
+)
 
 MAX_LABELS = 1000
 LABEL_CHARS = 60
-MAX_ENUM = 200
-ROWS_PER_ENUM_VALUE = 5
 JSON_SHARE = 0.9  # Answers are JSON if this share of them parses.
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+NONE = '""'  # A teacher writes this for the answer "none", since an empty reply may be a failure.
+_FENCED = re.compile(r"\s*```\w*\s*(.*?)```\s*", re.DOTALL)
 
-Schema = dict[str, Any]
+Tool = dict[str, Any]  # It is a tool as OpenAI's API takes one, or just its function.
 
 
 @dataclass(frozen=True)
@@ -24,12 +38,17 @@ class AnswerShape:
     kind: Literal["label", "json", "text"] = "text"
     labels: tuple[str, ...] = ()
     schema: Schema | None = None
+    is_declared: bool = False
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # They are of those labels that have one.
+    tools: tuple[Tool, ...] = ()  # With these, an answer is one call, a list of several, or [] for none.
+    more_labels_in: str = ""  # This is a prompt that may name labels which the examples lack.
 
     @staticmethod
     def of(answers: Sequence[str], are_labels: bool = False, prompts: Sequence[str] = ()) -> "AnswerShape":
         """Return the shape of `answers`. Short answers that keep repeating are labels, whatever their column."""
+        answers = [fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer for answer in answers]
         values = [value for value in map(parse_structure, answers) if value is not None]
-        if values and len(values) >= JSON_SHARE * len(answers):
+        if values and len(values) >= JSON_SHARE * sum(map(bool, answers)):
             copied = Fields.learn(zip(prompts, answers, strict=False)).copied
             return AnswerShape("json", schema=schema_of(values, copied))
         counts = Counter(answer.strip() for answer in answers)
@@ -39,110 +58,111 @@ class AnswerShape:
             return AnswerShape("label", tuple(sorted(counts)))
         return AnswerShape()
 
+    @staticmethod
+    def declared(
+        labels: Mapping[str, str] | None = None, schema: Schema | None = None, tools: Sequence[Tool] | None = None
+    ) -> "AnswerShape | None":
+        """Return the shape that --labels (each with a description, or ""), --schema or --tools gives, if any."""
+        if labels:
+            described = {name: text for name, text in labels.items() if text}
+            return AnswerShape("label", tuple(labels), is_declared=True, descriptions=described)
+        if tools:
+            call = {"anyOf": [_call_schema(function_of(tool)) for tool in tools]}
+            calls = {"anyOf": [*call["anyOf"], {"type": "array", "items": call}]}
+            return AnswerShape("json", schema=calls, is_declared=True, tools=tuple(tools))
+        if schema and schema.get("type", "string") == "string" and "enum" in schema:
+            return AnswerShape.declared(dict.fromkeys(map(str, schema["enum"]), ""))
+        return AnswerShape("json", schema=schema, is_declared=True) if schema else None
+
     @property
     def reply_schema(self) -> Schema | None:
-        """Return the schema that a server should enforce. APIs take only an object at the root."""
-        if self.kind == "label":
-            return _object({"label": {"type": "string", "enum": list(self.labels)}}, ["label"])
-        return self.schema
+        """Return the schema that a server should enforce. A grammar changes answers, so a guess is not made one."""
+        if self.kind == "label":  # APIs take only an object at the root.
+            listed = {} if self.more_labels_in else {"enum": list(self.labels)}
+            return object_schema({"label": {"type": "string"} | listed})
+        if self.schema is None or self.tools:
+            return None
+        if self.is_declared:
+            return with_every_key(self.schema)
+        return {"type": "object"} if self.schema.get("type") == "object" else None
 
     def instruction(self) -> str:
+        meanings = "".join(f"\n- {name}: {text}" for name, text in self.descriptions.items())
         if self.kind == "label":
-            listed = json.dumps(self.labels, ensure_ascii=False)
-            return f'Reply with JSON only, as {{"label": "..."}}, where the label is one of: {listed}'
-        if self.kind == "json":
-            return f"Reply with JSON only, in this schema: {json.dumps(self.schema, ensure_ascii=False)}"
-        return "Reply with the answer only."
+            among = "one that is named above, such as" if self.more_labels_in else "one of"
+            listed = _text(self.labels) + meanings
+            return f'Reply with JSON only, as {{"label": "..."}}, where the label is {among}: {listed}'
+        if self.kind == "text":
+            return "Reply with the answer only."
+        if self.is_declared:
+            return f"Reply with JSON only, in this schema: {_text(self.reply_schema)}{meanings}"
+        return (
+            f"Reply with JSON only. The examples have this schema: {_text(as_hint(self.schema or {}))}\n"
+            "Never invent a value: where the message gives none, leave the key out or write null, as the examples do."
+        )
 
     def as_reply(self, answer: str) -> str:
         """Return an example's answer as the teacher is asked to write it."""
-        return json.dumps({"label": answer.strip()}, ensure_ascii=False) if self.kind == "label" else answer
+        return _text({"label": answer.strip()}) if self.kind == "label" else answer or NONE
 
     def read(self, reply: str) -> str | None:
         """Return a reply as the answer to learn, always spelt in one way, or None if it has another shape."""
-        if self.kind == "text":
-            return reply
-        value = _first_structure(reply)
-        if self.kind == "json":
-            fits = value is not None and _fits(value, self.schema or {})
-            return json.dumps(_ordered(value, self.schema or {}), ensure_ascii=False) if fits else None
-        said = str(value.get("label", "")) if isinstance(value, dict) else reply
-        return (
-            said.strip() if said.strip() in self.labels else {_key(each): each for each in self.labels}.get(_key(said))
-        )
+        if self.tools:
+            return read_calls(reply, self.tools, self.is_declared)
+        if self.kind != "json":
+            return self._label(reply) if self.kind == "label" else reply
+        schema, fits = self.schema or {}, conforms if self.is_declared else resembles
+        values = (in_one_spelling(value, schema) for value in _structures(reply))
+        found = {_text(value) for value in values if fits(value, schema)}
+        return found.pop() if len(found) == 1 else None  # Of two answers, neither is known to be the one meant.
+
+    def _label(self, reply: str) -> str | None:
+        said = reply.strip()
+        objects = [value for value in _structures(reply) if isinstance(value, dict) and "label" in value]
+        if said not in self.labels and len(objects) == 1:
+            said = value.strip() if isinstance(value := objects[0]["label"], str) else _text(value)
+        if (label := match_label(said, self.labels)) is not None:
+            return label
+        named = re.search(rf"(?<![\w+#-]){re.escape(said)}(?![\w+#-])", self.more_labels_in, re.IGNORECASE)
+        return named[0] if named and 0 < len(said) <= LABEL_CHARS else None
 
 
-def _key(label: str) -> str:
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", label.casefold()))) or label
+def function_of(tool: Tool) -> Tool:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
-def _first_structure(reply: str) -> Any:
-    """Return the JSON in a reply, which may have a preamble or a code fence around it."""
-    start = min((place for mark in "{[" if (place := reply.find(mark)) >= 0), default=0)
-    return parse_structure(reply[start : max(reply.rfind("}"), reply.rfind("]")) + 1])
+def read_calls(reply: str, tools: Sequence[Tool], checks_arguments: bool) -> str | None:
+    """Return the calls in a reply as the answer to learn, or None if one is broken. Plain words call nothing."""
+    functions, values = {function_of(tool).get("name"): function_of(tool) for tool in tools}, _structures(reply)
+    if not values and ("{" in reply or any(f"{name}(" in reply for name in functions)):
+        return None
+    calls = []
+    for call in (each for value in values for each in (value if isinstance(value, list) else [value])):
+        call = function_of(call) if isinstance(call, dict) else {}
+        arguments = call.get("arguments", call.get("parameters", {}))  # Llama 3 writes the second.
+        arguments = parse_structure(arguments) if isinstance(arguments, str) else arguments
+        if not (isinstance(name := call.get("name"), str) and name in functions and isinstance(arguments, dict)):
+            return None
+        schema = functions[name].get("parameters") or {}
+        if checks_arguments and not conforms(arguments := in_one_spelling(arguments, schema), schema):
+            return None
+        calls.append({"name": name, "arguments": arguments})
+    return _text(calls[0] if len(calls) == 1 else calls) if len(calls) >= reply.count("<tool_call>") else None
 
 
-def _object(properties: dict[str, Schema], required: list[str]) -> Schema:
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+def _call_schema(function: Tool) -> Schema:
+    name = {"type": "string", "enum": [function["name"]]}
+    return object_schema({"name": name, "arguments": function.get("parameters") or {"type": "object"}})
 
 
-def schema_of(values: Sequence[Any], copied: frozenset[Path], path: Path = ()) -> Schema:
-    """Return a JSON schema that all `values` fit.
-
-    It lists a field's values only if no new one is to be expected, and so never for one `copied` from the prompt.
-    """
-    options: list[Schema] = []
-    if objects := [value for value in values if isinstance(value, dict)]:
-        keys = _key_order(objects)
-        properties = {
-            key: schema_of([each[key] for each in objects if key in each], copied, (*path, key)) for key in keys
-        }
-        options.append(_object(properties, [key for key in keys if all(key in each for each in objects)]))
-    if lists := [value for value in values if isinstance(value, list)]:
-        items = schema_of([item for each in lists for item in each], copied, (*path, "[]"))
-        options.append({"type": "array", "items": items})
-    types = dict.fromkeys(_TYPES[type(value)] for value in values if not isinstance(value, dict | list))
-    strings = Counter(value for value in values if isinstance(value, str))
-    for name in types:
-        if name == "string" and path not in copied and _is_closed(strings):
-            options.append({"type": name, "enum": sorted(strings)})
-        elif name != "integer" or "number" not in types:
-            options.append({"type": name})
-    if options in ([], [{"type": "null"}]):  # The rows do not show what else may stand here.
-        return {}
-    return options[0] if len(options) == 1 else {"anyOf": options}
+def _structures(reply: str) -> list[Any]:
+    """Return the objects and lists in a reply, or none if one is too deep or holds a NaN, which JSON has not."""
+    values = list(json_values(reply))
+    try:
+        return values if parse_structure(json.dumps(values, allow_nan=False)) else []
+    except (ValueError, RecursionError):
+        return []
 
 
-def _is_closed(strings: Counter[str]) -> bool:
-    return 2 <= len(strings) <= MAX_ENUM and min(strings.values()) >= ROWS_PER_ENUM_VALUE and strings.total() >= 50
-
-
-def _key_order(objects: Sequence[dict[str, Any]]) -> list[str]:
-    """Return all keys in an order that suits each object, since a grammar writes keys in the schema's order."""
-    keys: list[str] = []
-    for order in dict.fromkeys(tuple(each) for each in sorted(objects, key=len, reverse=True)):
-        for place, key in enumerate(order):
-            if key not in keys:
-                keys.insert(keys.index(order[place - 1]) + 1 if place else 0, key)
-    return keys
-
-
-def _fits(value: Any, schema: Schema) -> bool:
-    """Check structure and types. A value that the examples did not show, or a null, may well be right."""
-    if "anyOf" in schema:
-        return any(_fits(value, option) for option in schema["anyOf"])
-    kind = schema.get("type")
-    if kind == "object":
-        known = isinstance(value, dict) and set(schema["required"]) <= value.keys() <= schema["properties"].keys()
-        return known and all(_fits(inner, schema["properties"][key]) for key, inner in value.items())
-    if kind == "array":
-        return isinstance(value, list) and all(_fits(item, schema["items"]) for item in value)
-    found = _TYPES.get(type(value))
-    return kind in (None, found) or found == "null" or {kind, found} == {"integer", "number"}
-
-
-def _ordered(value: Any, schema: Schema) -> Any:
-    schema = next((option for option in schema.get("anyOf", ()) if _fits(value, option)), schema)
-    if isinstance(value, dict) and "properties" in schema:
-        return {key: _ordered(value[key], inner) for key, inner in schema["properties"].items() if key in value}
-    return [_ordered(item, schema.get("items", {})) for item in value] if isinstance(value, list) else value
+def _text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,147 +1,143 @@
-"""Brief a teacher with instructions and examples, put rows to it, and sort its replies into answers and rejects."""
+"""Put rows to a teacher through a journal, within a budget of requests, and stop if its replies are of no use."""
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
 
-from alambique.backends.answerers import Answerer, Question
+from alambique.backends.answerers import Answerer, Question, Schema, ServedModel
 from alambique.backends.reply import Reply
-from alambique.data.files.data_file import is_unicode
+from alambique.backends.requests import Budget
+from alambique.errors import AlambiqueError
 from alambique.files import fingerprint
 from alambique.formatting import counted, duration
-from alambique.task.example import Example
-from alambique.task.fields import leaves
 from alambique.task.prompts import Prompt
-from alambique.task.spec import AnswerShape
 from alambique.teacher.journal import Journal
+from alambique.teacher.prompt import Reading, TeacherPrompt
 
-SHOTS = {"label": 16, "json": 8, "text": 6}
-SHOT_CHARS = 6000  # Every request pays for the shots again.
-MAX_TOKENS = 2048  # A teacher that reasons spends most of these before it answers.
 PROGRESS_SECONDS = 10
 FEWEST_TO_TIME = 8
+FIRST_BATCH, LARGEST_BATCH = 16, 1024  # Replies are checked after each batch, so a useless teacher costs little.
+NOT_ASKED = Reading(None, Reply("", True, refusal="--max-requests was reached.", failed=True), "not asked")
+ADVICE = {
+    "cut off": "Give it more room with --request max_tokens=N, or a teacher that does not reason.",
+    "refused": "Fix that, or choose another teacher.",
+}
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Reading:
-    answer: str | None  # It is None if the reply was set aside.
-    reply: Reply
-    fault: str | None = None
-
-
-def shape_of(rows: Sequence[Example]) -> AnswerShape:
-    are_labels = any(row.answer_role == "label" for row in rows)
-    return AnswerShape.of([row.answer or "" for row in rows], are_labels, [row.prompt.text for row in rows])
-
-
-class TeacherPrompt:
-    """Holds what the teacher is told before each row. One that takes no instructions gets the row alone."""
-
-    def __init__(self, teacher: Answerer, examples: Sequence[Example], system: str | None) -> None:
-        answers = [row.answer or "" for row in examples]
-        self.shape = shape_of(examples)
-        self._chats = teacher.chats
-        self.shots = _choose_shots(examples, self.shape) if self._chats else []
-        parts = [system or ("Answer each message as the examples do." if self.shots else "")]
-        self.system = "\n\n".join(filter(None, [*parts, self.shape.instruction() if examples else ""]))
-        self._solved = [(replace(row.prompt, bare=False), self.shape.as_reply(row.answer or "")) for row in self.shots]
-        longest = max((len(answer.encode()) for answer in answers), default=0)
-        self.max_tokens = MAX_TOKENS if self._chats or not longest else min(2 * longest + 16, MAX_TOKENS)
-        if system and not self._chats:
-            log.warning("%s was not trained to take instructions, so --system is not used.", teacher.name)
-
-    def question(self, prompt: Prompt) -> Question:
-        if not self._chats:
-            return Question(prompt)
-        own = [text for role, text in prompt.turns[:1] if role == "system"]
-        system = "\n\n".join(filter(None, [*own, self.system]))
-        turns = (("system", system), *prompt.turns[len(own) :]) if system else prompt.turns
-        return Question(replace(prompt, turns=turns, bare=False), self._solved)
-
-    def read(self, reply: Reply) -> Reading:
-        text = reply.text.rpartition("</think>")[2].strip() if self._chats else reply.text
-        if reply.refusal or not reply.ended or not text.strip():
-            return Reading(None, reply, "refused" if reply.refusal else "empty" if reply.ended else "cut off")
-        answer = self.shape.read(text)
-        if answer is None or not is_unicode(answer) or "\ufffd" in answer:
-            return Reading(None, reply, "not one of the labels" if self.shape.labels else "in another shape")
-        return Reading(answer, reply)
-
-
-def _choose_shots(examples: Sequence[Example], shape: AnswerShape) -> list[Example]:
-    """Choose up to half of the examples, each showing as much as it can that the ones before did not."""
-    waiting = sorted(examples, key=lambda row: fingerprint(row.prompt.text))[:1000]
-    answers = [row.answer or "" for row in waiting]
-    shown = [{answer} | {(leaf.path, repr(leaf.value)) for leaf in leaves(answer)} for answer in answers]
-    worth, chosen, room = Counter(part for parts in shown for part in parts), list[int](), SHOT_CHARS
-    while len(chosen) < min(SHOTS[shape.kind], (len(waiting) + 1) // 2):
-        best = max(
-            (i for i in range(len(waiting)) if i not in chosen), key=lambda i: sum(map(worth.__getitem__, shown[i]))
-        )
-        if (room := room - len(waiting[best].prompt.text) - len(answers[best])) < 0 and chosen:
-            break
-        chosen.append(best)
-        for part in shown[best]:
-            del worth[part]
-    return [waiting[index] for index in chosen]
 
 
 class Labeller:
     """Puts prompts to a teacher through a journal, so that each is paid for once."""
 
-    def __init__(self, teacher: Answerer, prompt: TeacherPrompt, journal: Journal) -> None:
-        self.teacher, self.prompt, self.journal = teacher, prompt, journal
+    def __init__(self, teacher: Answerer, prompt: TeacherPrompt, journal: Journal, budget: Budget) -> None:
+        self.teacher, self.prompt, self.journal, self.budget = teacher, prompt, journal, budget
         self.asked = self.prompt_tokens = self.completion_tokens = 0
-        self.seconds = 0.0
+        self.seconds, self._shown_at = 0.0, time.monotonic()
+        self._failed: dict[str, Reply] = {}  # A server's errors may pass, so they last only as long as this run.
 
     @property
     def rows_per_second(self) -> float | None:
         return self.journal.rate
 
     def unanswered(self, prompts: Sequence[Prompt]) -> dict[str, Prompt]:
-        return {key: prompt for prompt in prompts if (key := _key(prompt)) not in self.journal.replies}
+        return {key: prompt for prompt in prompts if self._reply(key := key_of(prompt)) is None}
 
-    def estimate(self, rows: int) -> str:
-        """Say what `rows` more rows will take, from the replies so far."""
+    def cost(self, requests: int) -> str:
+        """Say what so many more requests will take, from the replies so far, as a phrase that may be empty."""
         replies, rate = self.journal.replies.values(), self.rows_per_second
-        tokens = rows * sum(each.prompt_tokens + each.completion_tokens for each in replies) // max(len(replies), 1)
-        costs = [duration(rows / rate) if rate else "", f"{tokens:,} tokens" if tokens else ""]
-        return f"{counted(rows, 'row')} to label" + (
-            f", in about {' and '.join(filter(None, costs))}." if any(costs) else "."
-        )
+        tokens = requests * sum(each.prompt_tokens + each.completion_tokens for each in replies) // max(len(replies), 1)
+        costs = [duration(requests / rate) if rate else "", f"{tokens:,} tokens" if tokens else ""]
+        return f", in about {' and '.join(filter(None, costs))}" if any(costs) else ""
 
-    def ask(self, prompts: Sequence[Prompt]) -> list[Reading]:
-        if missing := self.unanswered(prompts):
-            self.teacher.prepare()
-            self._ask(missing)
-        return [self.prompt.read(self.journal.replies[_key(prompt)]) for prompt in prompts]
+    def ask(self, prompts: Sequence[Prompt], expects_faults: bool = False) -> list[Reading]:
+        """Return a reading for each prompt. One that the budget did not reach is NOT_ASKED."""
+        missing = self.unanswered(prompts)
+        keys, done = list(missing), 0
+        for batch in _batches(keys):
+            questions = {key: self.prompt.question(missing[key]) for key in batch}
+            self._send(questions, self.prompt.shape.reply_schema, len(keys) - done)
+            if (done := done + len(batch)) < len(keys) and not expects_faults:
+                self.check_batch([self._reading(missing[key]) for key in batch])
+        return list(map(self._reading, prompts))
 
-    def _ask(self, missing: dict[str, Prompt]) -> None:
-        told, keys, held = self.prompt, list(missing), dict[str, Reply]()
-        questions = list(map(told.question, missing.values()))
-        started = shown_at = time.monotonic()
-        replies = self.teacher.answer(questions, told.max_tokens, told.shape.reply_schema)
-        for done, (index, reply) in enumerate(replies, 1):
-            # Refusals before the first answer may come from a wrong setting, and must not stick to their rows.
-            held[keys[index]] = reply
-            while held and (not reply.refusal or self.journal.replies or done == len(keys) == 1):
-                self.journal.add(*held.popitem())
-            self.asked += 1
-            self.prompt_tokens += reply.prompt_tokens
-            self.completion_tokens += reply.completion_tokens
-            if (now := time.monotonic()) - shown_at > PROGRESS_SECONDS and done >= FEWEST_TO_TIME:
-                rate, shown_at = done / (now - started), now
-                tokens, left = self.prompt_tokens + self.completion_tokens, duration((len(keys) - done) / rate)
-                log.info("%s", f"{done:,} of {len(keys):,} rows  {rate:,.1f} rows/s  {tokens:,} tokens  {left} left")
-        self.journal.replies |= held
-        self.seconds += time.monotonic() - started
-        if self.asked >= FEWEST_TO_TIME or not self.journal.rate:
+    def ask_freely(self, questions: Sequence[Question], schema: Schema) -> list[Reply]:
+        """Return the replies to questions that are not rows of the task. They are journalled all the same."""
+        keys = [key_of(question.prompt) for question in questions]
+        missing = {key: question for key, question in zip(keys, questions, strict=True) if self._reply(key) is None}
+        self._send(missing, schema, len(missing))
+        return [self._reply(key) or NOT_ASKED.reply for key in keys]
+
+    def _reply(self, key: str) -> Reply | None:
+        return self.journal.replies.get(key) or self._failed.get(key)
+
+    def _reading(self, prompt: Prompt) -> Reading:
+        reply = self._reply(key_of(prompt))
+        return self.prompt.read(reply, prompt) if reply else NOT_ASKED
+
+    def check_batch(self, readings: list[Reading]) -> None:
+        """Raise if all these replies were paid for, and none can be used."""
+        # Rows that fail on every run must not stop every run, so they count only while the journal holds nothing.
+        paid = [each for each in readings if not each.reply.failed or each.reply.prompt_tokens]
+        if len(paid) == len(readings) and not (self.journal.replies and any(each.reply.failed for each in paid)):
+            check_some_usable(paid)
+
+    def _send(self, questions: Mapping[str, Question], schema: Schema | None, left: int) -> None:
+        """Ask as many questions as the budget allows. `left` counts these and those that will follow."""
+        if not (keys := list(questions)[: self.budget.left]):
+            return
+        self.teacher.prepare()
+        started, before = time.monotonic(), self.seconds
+        try:
+            replies = self.teacher.answer([questions[key] for key in keys], self.prompt.max_tokens, schema)
+            for done, (index, reply) in enumerate(replies, 1):
+                self._keep(keys[index], reply)
+                self.seconds = before + time.monotonic() - started
+                self._show_progress(left - done)
+        finally:
+            self.journal.note_sent(self.budget.sent)
+        if self.asked >= FEWEST_TO_TIME or (self.asked and not self.journal.rate):
             self.journal.note_rate(self.asked / max(self.seconds, 1e-9))
 
+    def _keep(self, key: str, reply: Reply) -> None:
+        if not isinstance(self.teacher, ServedModel):  # That one counts its own requests, since it retries.
+            self.budget.spend()
+        if reply.failed:
+            self._failed[key] = reply
+        else:
+            self.journal.add(key, reply, self.budget.sent)
+        self.asked += 1
+        self.prompt_tokens += reply.prompt_tokens
+        self.completion_tokens += reply.completion_tokens
 
-def _key(prompt: Prompt) -> str:
-    return fingerprint(prompt.messages)[:32]
+    def _show_progress(self, left: int) -> None:
+        if (now := time.monotonic()) - self._shown_at > PROGRESS_SECONDS:
+            self._shown_at, rate = now, self.asked / max(self.seconds, 1e-9)
+            left = left if self.budget.left is None else min(left, self.budget.left)
+            tokens = self.prompt_tokens + self.completion_tokens
+            so_far = f"{counted(self.asked, 'answer')}  {rate:,.1f} a second  {tokens:,} tokens"
+            log.info("%s", f"{so_far}  {left:,} to go in {duration(left / rate)}")
+
+
+def check_some_usable(readings: Sequence[Reading]) -> None:
+    """Raise if the teacher was asked, and gave no answer at all."""
+    asked = [each for each in readings if each is not NOT_ASKED]
+    if asked and all(each.fault for each in asked):
+        first = asked[0]
+        advice = ADVICE.get(first.fault or "", "Choose another teacher, or explain the task with --system.")
+        raise AlambiqueError(
+            f"none of the teacher's {len(asked):,} replies can be used. The first is {first.fault}: "
+            f"{first.reply.refusal or first.reply.text!r:.300}. {advice}"
+        )
+
+
+def key_of(prompt: Prompt) -> str:
+    """Return the name of a prompt's reply in the journal."""
+    tools = prompt.variables.get("tools")
+    return fingerprint([prompt.messages, tools] if tools else prompt.messages)[:32]
+
+
+def _batches(keys: list[str]) -> Iterator[list[str]]:
+    start, size = 0, FIRST_BATCH
+    while start < len(keys):
+        yield keys[start : start + size]
+        start, size = start + size, min(4 * size, LARGEST_BATCH)

@@ -5,23 +5,32 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from alambique.backends.answerers import decides, open_answerer
+from alambique.backends.requests import Budget, Sending
 from alambique.data.files.data_file import is_unicode
 from alambique.data.files.header import plain_name
+from alambique.data.rows.columns import ORIGIN
 from alambique.errors import AlambiqueError, InputError
 from alambique.files import fingerprint, write_text
 from alambique.formatting import counted
 from alambique.task.example import Example, read_rows_by_flag
 from alambique.task.metrics import grade, score_in_words, summarise
+from alambique.task.schemas import Schema
+from alambique.task.spec import AnswerShape, Tool
 from alambique.teacher.journal import open_journal
-from alambique.teacher.labeller import Labeller, Reading, TeacherPrompt
+from alambique.teacher.labeller import FIRST_BATCH, NOT_ASKED, Labeller, check_some_usable
+from alambique.teacher.prompt import Reading, TeacherPrompt, own_answers
+from alambique.teacher.provenance import with_journal_origins
+from alambique.teacher.set_aside import report_set_aside
 
-CHECKED_EXAMPLES = 50
-PROBED_ROWS = 16  # Without examples to check, the estimate comes from this many rows.
+CHECKED_EXAMPLES, FEWEST_TO_JUDGE = 50, 5
+CHECK_SHARE = 0.2  # The check takes at most this share of --max-requests.
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +41,16 @@ class TeacherOptions:
     system: str | None = None
     api_model: str | None = None
     device: str = "auto"
+    labels: Mapping[str, str] | None = None  # It maps each label to its description, which may be empty.
+    schema: Schema | None = None
+    tools: Sequence[Tool] | None = None
+    max_requests: int | None = None  # It counts all the runs on one output.
+    concurrency: int | None = None
+    request: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def declared(self) -> AnswerShape | None:
+        return AnswerShape.declared(self.labels, self.schema, self.tools)
 
 
 def label(
@@ -44,105 +63,139 @@ def label(
 ) -> dict[str, Any]:
     if out.suffix.lower() != ".jsonl":
         raise InputError(f"--out {out}: the answers are written as JSON lines. Give a name that ends in .jsonl.")
-    rows, shown = read_rows_by_flag({"--data": data, "--examples": examples}, columns).values()
+    rows, shown = map(
+        with_journal_origins, read_rows_by_flag({"--data": data, "--examples": examples}, columns).values()
+    )
     shown = shown or [row for row in rows if row.answer is not None]
     if all(row.answer is not None for row in rows):
         raise InputError(f"{data[0]}: every row has an answer already. Remove that column for the teacher to answer.")
-    with open_labeller(options, shown, out) as teaching:
-        checked = check_teacher(teaching, shown)
-        return label_rows(teaching, rows[:limit], shown, out)[1] | {"examples": checked}
+    with open_labeller(options, shown, out) as labeller:
+        checked = check_teacher(labeller, shown)
+        return label_rows(labeller, rows[:limit], shown, out)[1] | {"examples": checked}
 
 
 @contextmanager
 def open_labeller(options: TeacherOptions, examples: Sequence[Example], out: Path) -> Iterator[Labeller]:
-    """Yield the teacher, briefed and at work on the file `out`."""
+    """Yield the teacher, with its prompt and the journal of the file `out`."""
     if not is_unicode(options.system or ""):
         raise InputError("--system is not valid UTF-8. Set the terminal's encoding to UTF-8.")
-    labels = sorted({row.answer or "" for row in examples})
-    with closing(open_answerer(options.spec, options.api_model, options.device, labels)) as teacher:
-        told = TeacherPrompt(teacher, examples, options.system)
-        shots = [(row.prompt.text, row.answer) for row in told.shots]
+    declared, budget = options.declared, Budget(options.max_requests)
+    labels = (declared and declared.labels) or sorted({row.answer or "" for row in examples})
+    sending = Sending(options.concurrency, options.request, budget, makes_room=True)
+    with closing(open_answerer(options.spec, options.api_model, options.device, labels, sending)) as teacher:
+        prompt = TeacherPrompt(teacher, examples, options.system, declared)
+        shots = [(row.prompt.text, row.answer) for row in prompt.shots]
+        shaping = {"--labels": options.labels, "--schema": options.schema, "--tools": options.tools}
         settings = {
             "teacher": teacher.identity,
             "--system": options.system,
-            "--examples": fingerprint([shots, told.system]) if teacher.chats else None,
+            **{flag: fingerprint(value) if value else None for flag, value in shaping.items()},
+            "--examples": fingerprint([shots, sorted(prompt.shape.labels)]) if teacher.chats else None,
         }
-        with open_journal(out, settings) as journal:
-            yield Labeller(teacher, told, journal)
+        with open_journal(out, settings, dict(options.request)) as journal:
+            budget.sent = journal.sent
+            yield Labeller(teacher, prompt, journal, budget)
 
 
-def check_teacher(teaching: Labeller, examples: Sequence[Example]) -> dict[str, Any] | None:
-    """Score the teacher on examples that it was not shown, before the other rows are paid for."""
-    told = teaching.prompt
-    shown = {row.prompt.text for row in told.shots}
-    unseen = (row for row in examples if row.prompt.text not in shown)
-    if not (rows := sorted(unseen, key=lambda row: fingerprint(row.prompt.text))[:CHECKED_EXAMPLES]):
+def check_teacher(labeller: Labeller, examples: Sequence[Example]) -> dict[str, Any] | None:
+    """Score the teacher on the user's examples that it was not shown, and stop if a fixed answer would do better."""
+    prompt, limit = labeller.prompt, labeller.budget.limit
+    shown = {row.prompt.text for row in prompt.shots}
+    unseen = (row for row in own_answers(examples) if row.prompt.text not in shown)
+    most = CHECKED_EXAMPLES if limit is None else min(CHECKED_EXAMPLES, int(CHECK_SHARE * limit))
+    rows = sorted(unseen, key=lambda row: fingerprint(row.prompt.text))[:most]
+    readings = labeller.ask([row.prompt for row in rows])
+    if len(rows) >= FEWEST_TO_JUDGE:
+        check_some_usable(readings)
+    pairs = [
+        (each.answer, prompt.spelt(row)) for each, row in zip(readings, rows, strict=True) if not each.reply.failed
+    ]
+    if not pairs:
         return None
-    taught = teaching.ask([row.prompt for row in rows])
-    if len(rows) >= 5:
-        _check_some_usable(taught)
-    result = summarise(*grade(told.shape.kind, [each.answer for each in taught], [row.answer or "" for row in rows]))
+    expected = [answer for _, answer in pairs]
+    metric, scores = grade(prompt.shape.kind, [answer for answer, _ in pairs], expected)
+    result = summarise(metric, scores)
     log.info(
-        "On %s that it was not shown, the teacher scores %s.", counted(len(rows), "example"), score_in_words(result)
+        "On %s that it was not shown, the teacher scores %s.", counted(len(pairs), "example"), score_in_words(result)
     )
+    _check_beats_baseline(prompt.shape.kind, scores, expected)
     if result["score"] < 0.5:
         log.warning("A student will learn those errors. A larger teacher or a clearer --system may do better.")
     return result | {"shown": len(shown)}
 
 
-def label_rows(
-    teaching: Labeller, rows: Sequence[Example], examples: Sequence[Example], out: Path
-) -> tuple[list[Example], dict[str, Any]]:
-    """Write `rows` with their answers, and return those that have one and the counts. A row keeps its own answer."""
-    prompts = [row.prompt for row in rows if row.answer is None]
-    if teaching.rows_per_second is None:
-        teaching.ask(prompts[:PROBED_ROWS])
-    if left := len(teaching.unanswered(prompts)):
-        log.info("%s", teaching.estimate(left))
-    taught = teaching.ask(prompts)
-    _check_some_usable(taught)
-    own = [row for row in (*examples, *rows) if row.answer is not None]
-    are_labels = decides(teaching.teacher) or any(row.answer_role == "label" for row in own)
-    field: Any = "label" if are_labels else "completion"
-    replies, answered, kept, set_aside = iter(taught), list[Example](), list[str](), list[str]()
-    for row in rows:
-        reply = None if row.answer is not None else next(replies)
-        fields = {name: value for name, value in row.row.fields.items() if plain_name(name) != field}
-        if reply and reply.fault:
-            said = reply.reply.refusal or reply.reply.text
-            set_aside.append(_line(fields | {"set_aside": reply.fault, "reply": said}))
-        else:
-            answered.append(replace(row, answer=reply.answer, answer_role=field) if reply else row)
-            kept.append(_line(fields | {field: answered[-1].answer}))
-    teaching.journal.write_output("".join(kept))
-    rejects = out.with_name(f"{out.name}.set-aside")  # No reader of data takes a file with this ending.
-    write_text(rejects, "".join(set_aside)) if set_aside else rejects.unlink(missing_ok=True)
-    return answered, {
-        "out": str(out),
-        "teacher": teaching.teacher.name,
-        "rows": len(rows),
-        "written": len(kept),
-        "already_answered": len(rows) - len(prompts),
-        "set_aside": dict(Counter(each.fault for each in taught if each.fault)),
-        "set_aside_file": str(rejects) if set_aside else None,
-        "asked": teaching.asked,
-        "prompt_tokens": teaching.prompt_tokens,
-        "completion_tokens": teaching.completion_tokens,
-        "seconds": round(teaching.seconds, 3),
-        "rows_per_second": teaching.rows_per_second,
-    }
-
-
-def _check_some_usable(taught: Sequence[Reading]) -> None:
-    if taught and all(each.fault for each in taught):
-        first = taught[0]
+def _check_beats_baseline(kind: str, scores: np.ndarray, expected: list[str]) -> None:
+    commonest, count = Counter(expected).most_common(1)[0]
+    if len(expected) < FEWEST_TO_JUDGE or count < 2:
+        return
+    metric, baseline = grade(kind, [commonest] * len(expected), expected)
+    # Where one answer dominates, a teacher that finds the rare ones is of use though it scores under the baseline.
+    is_common = np.array([answer == commonest for answer in expected])
+    finds_both = all(scores[rows].mean() > 0.5 for rows in (is_common, ~is_common) if rows.any())
+    if scores.mean() < baseline.mean() and not finds_both:
         raise AlambiqueError(
-            f"none of the teacher's {len(taught):,} replies can be used. The first is {first.fault}: "
-            f"{first.reply.refusal or first.reply.text!r:.200}. "
-            "Choose another teacher, or explain the task with --system."
+            f"the teacher does worse on your examples than the baseline of always answering {commonest!r:.60}, which "
+            f"scores {score_in_words(summarise(metric, baseline))}, so the other rows were not asked about. "
+            "Explain the task with --system, or choose a larger teacher."
         )
 
 
-def _line(row: dict[str, Any]) -> str:
-    line = json.dumps(row, ensure_ascii=False, default=str)
-    return (line if is_unicode(line) else json.dumps(row, default=str)) + "\n"
+def label_rows(
+    labeller: Labeller, rows: Sequence[Example], examples: Sequence[Example], out: Path
+) -> tuple[list[Example], dict[str, Any]]:
+    """Write `rows` with their answers, and return those that have one and the counts. A row keeps its own answer."""
+    readings = _ask_with_estimate(labeller, [row for row in rows if row.answer is None])
+    own, shape = [row for row in (*examples, *rows) if row.answer is not None], labeller.prompt.shape
+    are_labels = decides(labeller.teacher) or (shape.is_declared and shape.labels)
+    role: Any = "label" if are_labels or any(row.answer_role == "label" for row in own) else "completion"
+    replies, answered, lost = iter(readings), list[Example](), list[tuple[Example, Reading]]()
+    for row in rows:
+        if row.answer is not None:
+            answered.append(replace(row, answer=labeller.prompt.spelt(row)) if shape.is_declared else row)
+        elif not (reading := next(replies)).fault:
+            answered.append(replace(row, answer=reading.answer, answer_role=role, origin="teacher"))
+        elif reading is not NOT_ASKED:
+            lost.append((row, reading))
+    labeller.journal.write_output("".join(_line(row, role, {role: row.answer, ORIGIN: row.origin}) for row in answered))
+    rejects = out.with_name(f"{out.name}.set-aside")  # No reader of data takes a file with this ending.
+    causes = [(row, {"set_aside": each.fault, "reply": each.reply.refusal or each.reply.text}) for row, each in lost]
+    write_text(rejects, "".join(_line(row, role, why) for row, why in causes)) if lost else rejects.unlink(True)
+    if not_asked := sum(each is NOT_ASKED for each in readings):
+        log.warning(
+            "--max-requests was reached, with %s not asked about. Raise it to go on.", counted(not_asked, "row")
+        )
+    return answered, {
+        "out": str(out),
+        "teacher": labeller.teacher.name,
+        "rows": len(rows),
+        "written": len(answered),
+        "already_answered": len(rows) - len(readings),
+        "set_aside": dict(Counter(each.fault for _, each in lost)),
+        "set_aside_file": str(rejects) if lost else None,
+        "labels_lost": report_set_aside(lost, answered, examples, shape.labels),
+        "not_asked": not_asked,
+        "asked": labeller.asked,
+        "requests": labeller.budget.sent,
+        "prompt_tokens": labeller.prompt_tokens,
+        "completion_tokens": labeller.completion_tokens,
+        "seconds": round(labeller.seconds, 3),
+        "rows_per_second": labeller.rows_per_second,
+    }
+
+
+def _ask_with_estimate(labeller: Labeller, rows: Sequence[Example]) -> list[Reading]:
+    prompts = [row.prompt for row in rows]
+    if labeller.rows_per_second is None:  # Nothing has been asked yet, so the first rows give the estimate.
+        labeller.check_batch(labeller.ask(prompts[:FIRST_BATCH]))
+    left = len(labeller.unanswered(prompts))
+    if left := left if labeller.budget.left is None else min(left, labeller.budget.left):
+        log.info("%s to label%s.", counted(left, "row"), labeller.cost(left))
+    readings = labeller.ask(prompts)
+    check_some_usable(readings)
+    return readings
+
+
+def _line(row: Example, role: str, added: dict[str, Any]) -> str:
+    fields = {name: value for name, value in row.row.fields.items() if plain_name(name) != role and name != ORIGIN}
+    line = json.dumps(fields | added, ensure_ascii=False, default=str)
+    return (line if is_unicode(line) else json.dumps(fields | added, default=str)) + "\n"

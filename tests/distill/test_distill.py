@@ -15,7 +15,7 @@ from alambique.distill import run as stages
 from alambique.errors import InputError
 from alambique.students.choosing import choose_student, settings_for
 from alambique.task.example import read_examples
-from alambique.teacher.labeller import shape_of
+from alambique.teacher.prompt import shape_of
 from tests.commands import alambique, refused, sets, summary_of
 from tests.corpora import SUBJECTS, write_rows
 from tests.stand_in_teacher import answered, extracted, sentences, stand_in_teacher

@@ -1,4 +1,4 @@
-"""`label`, against a stand-in that fails in each way that an API does. test_distill.py uses real llama-server."""
+"""`label`, against a stand-in that fails in each way that an API does. test_real_servers.py uses real ones."""
 
 import json
 import threading
@@ -10,30 +10,8 @@ from alambique.backends import requests
 from alambique.data.rows.documents import to_document
 from tests.commands import alambique, refused, start
 from tests.corpora import write_rows
-from tests.stand_in_teacher import answered, extracted, failure, reply, sentences, stand_in_teacher
-
-TEXTS = sentences(40)
-
-
-@pytest.fixture
-def teacher(monkeypatch):
-    monkeypatch.setattr(requests, "FIRST_WAIT", 0.001)
-    with stand_in_teacher() as server:
-        yield server
-
-
-@pytest.fixture
-def command(teacher, tmp_path):
-    data = write_rows(tmp_path / "frases.jsonl", [{"id": n, "text": text} for n, text in enumerate(TEXTS)])
-    return "label", teacher.url, "--data", data, "--out", tmp_path / "out.jsonl"
-
-
-def rows_of(path):
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
-
-
-def expected(texts=TEXTS):
-    return [{"id": TEXTS.index(text), "text": text, "completion": extracted(text)} for text in texts]
+from tests.stand_in_teacher import answered, extracted, failure, reply, sentences
+from tests.teacher.outputs import TEXTS, expected, rows_of
 
 
 def test_answers_come_in_the_input_order_and_are_learned_as_they_stand(teacher, command, monkeypatch):
@@ -128,7 +106,7 @@ def test_examples_set_the_shape_and_score_the_teacher_on_those_it_was_not_shown(
     shown = [message["content"] for message in request["messages"][1:-1:2]]
     assert sorted([*shown, *checked]) == sorted(examples)
     assert result["examples"]["score"] == pytest.approx(sum("João" not in text for text in checked) / 12)
-    assert request["response_format"]["json_schema"]["schema"]["required"] == ["quem", "onde"]
+    assert request["response_format"] == {"type": "json_object"}
     assert rows_of(command[-1]) == expected(TEXTS[1:]) and result["set_aside"] == {"in another shape": 1}
 
 
