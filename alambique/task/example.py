@@ -117,6 +117,7 @@ class _Layout:
     label: str | None
     plain: bool  # No other column shapes the prompt or the answer.
     bare: bool
+    by_name: bool  # Otherwise the prompt is the one column that holds words, which each row must confirm.
 
 
 def _layout(row: Row) -> _Layout:
@@ -129,13 +130,14 @@ def _layout(row: Row) -> _Layout:
         and {*shape.columns.values(), *shape.contexts, *completed.contexts} <= {asked, answer or label}
         and field_key(answer or "") not in (*ANY_OF, *CHOSEN)
         and not (answer and label)
-        and is_header(list(row.fields), row.named, asking=True)
     )
     if plain:
         to_question(row.fields, row.named, row.usage)  # It records the columns' roles.
     for name in row.fields.keys() & {ORIGIN, SPANS}:
         row.take(name, field_key(name))
-    return _Layout(asked, answer, label, plain, completed.kind == "pair")
+    return _Layout(
+        asked, answer, label, plain, completed.kind == "pair", is_header(list(row.fields), row.named, asking=True)
+    )
 
 
 def _completed(fields: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +150,10 @@ def _example(layouts: dict[tuple[str, ...], _Layout], row: Row) -> Example:
     layout = layouts.get(names) or layouts.setdefault(names, _layout(row))
     text, said = fields.get(layout.asked or ""), fields.get(layout.answer or "")
     answer: str | None
-    if layout.plain and _is_plain_text(text) and (not layout.answer or _is_plain_text(said)):
+    plain = layout.plain and (
+        layout.by_name or shape_of(fields, row.named, asking=True).columns["prompt"] == layout.asked
+    )
+    if plain and _is_plain_text(text) and (not layout.answer or _is_plain_text(said)):
         prompt = Prompt((("user", clean(text, str(layout.asked))),), layout.bare)
         answer, wanted = clean(said, str(layout.answer)) or None, True
     else:
@@ -163,7 +168,8 @@ def _example(layouts: dict[tuple[str, ...], _Layout], row: Row) -> Example:
     spans: tuple[Span, ...] = ()
     if answer and SPANS in fields:
         shown = prompt.turns[-1][1]
-        spans = read_spans(fields[SPANS], text if isinstance(text, str) else shown, shown)
+        raw = fields.get("text", text)  # Annotations point into this column, whatever stands beside it.
+        spans = read_spans(fields[SPANS], raw if isinstance(raw, str) else shown, shown)
     return Example(row, prompt, answer, role, _origin(row), spans)
 
 

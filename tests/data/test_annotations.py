@@ -176,13 +176,23 @@ def test_every_format_of_labels_gives_the_same_examples_and_decisions(saved, nam
             ],
             ["true", "false"],
         ),
+        ("a.json", [{"text": "😀 Ana viu", "label": [[3, 6, "P"]]}], ['{"P": ["Ana"]}']),
+        ("a.json", [{"text": "😀 Ana viu", "label": [[2, 5, "P"]]}], ['{"P": ["Ana"]}']),
         ("a.yml", "nlu:\n- intent: greet\n  examples: |\n    - oi [sic]\n", ["greet"]),
         ("a.json", [{"text": "Ana", "label": "x", "entities": [[0, 3, "P"]]}], ["x"]),
+        ("a.tsv", "text\tlabel\n" + "vitamin\tB-12\n" * 60, ["B-12"] * 60),
         ("a.tsv", "text\tlabel\nneeds blood\tO\nhas none\tO\n", ["O", "O"]),
     ],
 )
 def test_an_answer_takes_the_form_that_its_project_needs(saved, name, content, wanted):
     assert [row.answer for row in read_examples(saved(name, content))] == wanted
+
+
+def test_offsets_that_cut_words_get_a_warning(saved, caplog):
+    read_examples(saved("a.json", [{"text": "Ana viu 北京市", "label": [[0, 3, "P"], [8, 10, "L"]]}]))
+    assert not caplog.text
+    read_examples(saved("a.json", [{"text": "Ana viu", "label": [[0, 2, "P"]]}]))
+    assert "1 of 1 spans start or end inside a word, such as 'An' (row 1)" in caplog.text
 
 
 def test_one_question_of_several_can_be_picked(saved):
@@ -209,6 +219,7 @@ def test_of_a_rasa_project_only_its_examples_are_read(saved, tmp_path):
         ("a.json", [task("one", choice("a")), {"id": 2}], "row 2: it is not laid out as the first"),
         ("a.json", [{"tokens": ["Ana"], "ner_tags": [1]}], "holds numbers, and nothing names them"),
         ("a.conll", "Ana B-PER\nviu\n", "line 2: 1 tokens have 0 tags"),
+        ("a.json", [{"label": [[0, 1, "P"]]}, {"text": "a", "label": []}], 'row 1: it has no "text"'),
         ("a.yml", "pipeline: []\n", 'no list under "nlu"'),
         ("a.yml", "nlu:\n- intent: a\n  examples: |\n    oi\n", "intent a: .* does not start with a dash"),
     ],

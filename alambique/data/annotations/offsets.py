@@ -8,7 +8,7 @@ from alambique.data.annotations.records import Annotation, Reader
 from alambique.data.files.header import Header
 from alambique.data.rows.cells import structure, written
 from alambique.data.rows.columns import ANSWER, LABEL, SPANS
-from alambique.data.rows.spans import Span, checked_spans
+from alambique.data.rows.spans import Span, checked_spans, cuts_a_word
 
 SPAN_COLUMNS = ("entities", "ents", "spans", "label", "labels", "annotations")
 TEXT_COLUMNS = ("text", "data", "texto", "sentence", "content")  # doccano once called it `data`.
@@ -43,20 +43,29 @@ def spans_in(cell: Any, text: str) -> tuple[Span, ...]:
             raise ValueError(f"the span {span!r:.60} lacks its start, its end or its type. Fix or remove it.")
         if isinstance(span, dict):
             start, end, kinds = (_first(span, keys) for keys in (STARTS, ENDS, TYPES))
-            start, end = _in_characters(text, start, end, span.get("text"))
         else:
             start, end, kinds = span[:3]
+        start, end = _in_characters(text, start, end, span.get("text") if isinstance(span, dict) else None)
         spans += [(kind, start, end) for kind in (kinds if isinstance(kinds, list) else [kinds])]
     return checked_spans(spans, text)
 
 
 def _in_characters(text: str, start: Any, end: Any, words: Any) -> tuple[Any, Any]:
-    """Check a span against its own words. A browser counts an emoji twice, which shifts the spans after it."""
-    if not (isinstance(words, str) and words.strip() and type(start) is type(end) is int):
+    """Return a span's offsets in characters. A browser counts an emoji twice, which shifts the spans after it.
+
+    The span's own `words` settle which was meant, and without them the edges of the text's words do.
+    """
+    if not (type(start) is type(end) is int):
         return start, end
-    units = text.encode("utf-16-le", "surrogatepass")
-    shifted = tuple(len(units[: 2 * at].decode("utf-16-le", "replace")) for at in (start, end))
-    for first, last in ((start, end), shifted):
+    readings = [(start, end)]
+    if not text.isascii():
+        units = text.encode("utf-16-le", "surrogatepass")
+        first, last = (len(units[: 2 * at].decode("utf-16-le", "replace")) for at in (start, end))
+        readings += [(first, last)] if 2 * end <= len(units) else []
+    if not (isinstance(words, str) and words.strip()):
+        whole = (each for each in readings if each[1] <= len(text) and not cuts_a_word(text, *each))
+        return next(whole, readings[0])
+    for first, last in readings:
         if text[first:last].replace("\\n", " ").split() == words.replace("\\n", " ").split():
             return first, last
     raise ValueError(f"the span {start} to {end} covers {text[start:end]!r:.40}, not {words!r:.40}. Fix its offsets.")
@@ -71,14 +80,14 @@ def _flat(record: Any) -> dict[str, Any]:
 
 def _text(record: dict[str, Any]) -> str:
     if not isinstance(text := _first(record, TEXT_COLUMNS), str):
-        raise ValueError('it has no "text", unlike the rows above it. Fix or remove it.')
+        raise ValueError('it has no "text", unlike the other rows. Fix or remove it.')
     return text
 
 
 def recognise(head: Sequence[Any]) -> Reader | None:
     records = [_flat(record) for record in head]
-    first = records[0]
-    if not isinstance(_first(first, TEXT_COLUMNS), str) or SPANS in first:
+    first = next((record for record in records if isinstance(_first(record, TEXT_COLUMNS), str)), None)
+    if first is None or SPANS in first:
         return None
     if all(record.get("answer") in VERDICTS for record in records) and any(key in first for key in PRODIGY_KEYS):
         return partial(_prodigy, len({str(record.get("label")) for record in records}) == 1)

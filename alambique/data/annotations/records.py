@@ -12,9 +12,12 @@ from typing import Any
 
 from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.header import field_key
+from alambique.data.files.pieces import place_of
 from alambique.data.rows.columns import ANSWER, LABEL, SPANS
-from alambique.data.rows.spans import Span, spans_answer
+from alambique.data.rows.spans import Span, cuts_a_word, spans_answer
 from alambique.formatting import counted
+
+CUTTING_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ def as_rows(file: DataFile, annotations: Sequence[tuple[int, Annotation]]) -> It
     is_prose = any(each.is_prose for _, each in tasks)
     if clash := types.intersection(names):
         raise row_error(file, "", f"{min(clash)!r:.40} names both a question and a type of span. Rename one.")
+    _check_offsets(file, tasks)
     for number, each in tasks:
         # An input's own column must not be taken for the answer.
         row = {f"data.{name}" if field_key(name) in (*ANSWER, *LABEL) else name: v for name, v in each.fields.items()}
@@ -61,6 +65,18 @@ def as_rows(file: DataFile, annotations: Sequence[tuple[int, Annotation]]) -> It
         elif names:
             row["label"] = answer[names[0]] if each.answered else None
         yield number, row
+
+
+def _check_offsets(file: DataFile, tasks: Sequence[tuple[int, Annotation]]) -> None:
+    """Warn if many spans cut words, as they do when texts were edited after they were annotated."""
+    spans = [(number, each.fields["text"], *span[1:]) for number, each in tasks for span in each.spans or ()]
+    cutting = [(number, text[start:end]) for number, text, start, end in spans if cuts_a_word(text, start, end)]
+    if len(cutting) > CUTTING_SHARE * len(spans):
+        log.warning(
+            "%s: %d of %d spans start or end inside a word, such as %.40r (%s). Check that the texts are those that "
+            "were annotated, and that each end is excluded.",
+            *(file, len(cutting), len(spans), cutting[0][1], place_of(cutting[0][0])),
+        )
 
 
 def _agreed(file: DataFile, annotations: Sequence[tuple[int, Annotation]]) -> list[tuple[int, Annotation]]:

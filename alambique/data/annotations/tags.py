@@ -77,7 +77,7 @@ def conll_columns(head: Sequence[str]) -> tuple[int, int] | None:
     # CoNLL-2003 has chunks before its entities. Files that number their tokens put the outer entities first.
     for place in range(2, width) if numbered else (-1,):
         tags = [cells[place] if len(cells) > max(place, 1) else "" for cells in lines]
-        if sum(bool(TAG.fullmatch(tag)) for tag in tags) >= 0.98 * len(tags):
+        if "O" in tags and sum(bool(TAG.fullmatch(tag)) for tag in tags) >= 0.98 * len(tags):
             return int(numbered), place
     return None
 

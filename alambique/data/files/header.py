@@ -111,6 +111,12 @@ class Header:
         return all(self.every([key]) for key in keys)
 
 
+@lru_cache(maxsize=1024)
+def header_of(names: tuple[str, ...], named: tuple[tuple[str, str], ...]) -> Header:
+    """Return the header that all rows with these columns share."""
+    return Header(names, dict(named))
+
+
 def has_words(cell: Any) -> bool:
     return isinstance(cell, str) and bool(WORD.search(cell))
 

@@ -31,7 +31,9 @@ def blanks_are_none(file: DataFile, answers: Sequence[str | None], blank: Blank 
         and answers[: filled[-1]].count("") >= max(2, RARE_SHARE * len(answers))
         and median(len(answers[index] or "") for index in filled) <= SHORT_ANSWER_CHARS
     )
-    meaning, other = ('the answer "none"', "unanswered") if none else ("not answered yet", "none")
-    advice = f"For the other meaning, set the recipe key data.blank={other}."
+    if none:
+        meaning, advice = 'the answer "none"', "If they are unanswered, write null there or set data.blank=unanswered."
+    else:
+        meaning, advice = "not answered yet", 'If it means "none", write that there or set data.blank=none.'
     log.warning("%s: a blank answer, in %s, is taken as %s. %s", file, counted(empty, "row"), meaning, advice)
     return none

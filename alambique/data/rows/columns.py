@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any, Literal
 
 from alambique.data.files.header import (
@@ -17,6 +18,7 @@ from alambique.data.files.header import (
     field_key,
     flag,
     found,
+    header_of,
     likely_texts,
     possible_texts,
 )
@@ -60,6 +62,9 @@ BESIDE_A_STATE = {
     "votes": ("votes", "distribution", "votos"),
     "probabilities": ("probabilities", "probs"),
 }
+NEVER_A_TEXT = frozenset(
+    chain(ANSWER, LABEL, CLASS, CONTEXT, IDENTIFIERS, *BESIDE_A_PROMPT.values(), *BESIDE_A_STATE.values())
+) | {field_key(ORIGIN), field_key(SPANS)}
 NO_TEXT = 'Put the text in a column called "text".'
 
 
@@ -78,7 +83,7 @@ def shape_of(row: Mapping[str, Any], named: Named | None, field: str | None = No
     pairs = tuple(named.items()) if named else ()
     if shape := _shape(tuple(row), pairs, field, asking):
         return shape
-    header = Header(row, named)
+    header = header_of(tuple(row), pairs)
     if not field and (asking or header.has("completion") or header.given("completion", "answer")):
         if len(texts := _unknown_texts(row, header)) > 1:
             raise ambiguous("text", texts)
@@ -89,9 +94,7 @@ def shape_of(row: Mapping[str, Any], named: Named | None, field: str | None = No
 
 def _unknown_texts(row: Mapping[str, Any], header: Header) -> list[str]:
     """Return the columns that could hold the text of a row that has no known name for it, the likeliest first."""
-    beside = (name for names in (*BESIDE_A_PROMPT.values(), *BESIDE_A_STATE.values()) for name in names)
-    known = {*ANSWER, *LABEL, *CLASS, *CONTEXT, *IDENTIFIERS, *beside, field_key(ORIGIN), field_key(SPANS)}
-    others = header.every(dict.fromkeys(key for key in map(field_key, row) if key not in known))
+    others = header.every(dict.fromkeys(key for key in map(field_key, row) if key not in NEVER_A_TEXT))
     return (
         others
         if len(others) == 1 and not IDENTIFIER.search(others[0])
@@ -169,7 +172,8 @@ def _with_prompt(header: Header, kind: Kind, asked: str, answer: str | None) -> 
 
 
 def _no_shape(row: Mapping[str, Any], header: Header, asking: bool) -> str:
-    if not (texts := likely_texts(row) or possible_texts(row)):
+    others = {name: cell for name, cell in row.items() if field_key(name) not in LABEL}
+    if not (texts := likely_texts(others) or possible_texts(others)):
         return f'no "{"prompt" if asking else "text"}" field {found(row)}, and no other holds words. {NO_TEXT}'
     setting = "" if asking else f"--set data.field={shlex.quote(texts[0][:40])}, or with "
     plain = f"Name the field with {setting}{flag('text', texts[0])}."

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
 from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.finding import find_files
-from alambique.data.files.header import Header, Named, Usage, field_key
+from alambique.data.files.header import Header, Named, Usage, field_key, header_of
 from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import Implied, IsHeader
 from alambique.data.rows.cells import clean, is_blank
@@ -22,11 +21,6 @@ MAX_ROWS = 1_000_000
 Parsed = TypeVar("Parsed")
 
 
-@lru_cache(maxsize=1024)
-def _header(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...]) -> Header:
-    return Header(names, dict(pairs))
-
-
 @dataclass(frozen=True, slots=True)
 class Row:
     file: DataFile
@@ -37,7 +31,7 @@ class Row:
 
     @property
     def header(self) -> Header:
-        return _header(tuple(self.fields), tuple(self.named.items()))
+        return header_of(tuple(self.fields), tuple(self.named.items()))
 
     @property
     def cells(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Spans of a text, as (type, start, end) in characters, and the JSON answer that they stand for."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from alambique.data.rows.cells import is_blank, structure
 
 Span = tuple[str, int, int]
+
+WITHIN_A_WORD = re.compile("[A-Za-zÀ-ÖØ-öø-ɏ\u0300-\u052f]{2}")
 
 
 def checked_spans(spans: Iterable[Sequence[Any]], text: str) -> tuple[Span, ...]:
@@ -24,6 +27,11 @@ def checked_spans(spans: Iterable[Sequence[Any]], text: str) -> tuple[Span, ...]
             start = text.index(words, start)
             found.add((str(kind).strip(), start, start + len(words)))
     return tuple(sorted(found, key=lambda span: (span[1], span[2], span[0])))
+
+
+def cuts_a_word(text: str, start: int, end: int) -> bool:
+    """Say whether a span starts or ends between two letters of an alphabet that puts spaces between words."""
+    return any(at > 0 and WITHIN_A_WORD.match(text, at - 1) for at in (start, end))
 
 
 def spans_answer(spans: Iterable[Span], text: str, types: Iterable[str]) -> dict[str, list[str]]:
@@ -46,8 +54,9 @@ def read_spans(cell: Any, raw: str, shown: str) -> tuple[Span, ...]:
     spans = checked_spans(spans, raw)
     if raw == shown:
         return spans
-    shift = shown.rfind(_normal(raw).strip("\0"))
-    return tuple((kind, *(shift + len(_normal(raw[:at])) for at in ends)) for kind, *ends in spans)  # type: ignore[misc]
+    if (shift := shown.rfind(_normal(raw).rstrip("\0"))) < 0 and spans:
+        raise ValueError('its spans point into "text", which is not the input. Add --column text=text.')
+    return tuple((kind, shift + len(_normal(raw[:a])), shift + len(_normal(raw[:b]))) for kind, a, b in spans)
 
 
 def _normal(text: str) -> str:
