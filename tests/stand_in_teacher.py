@@ -89,8 +89,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self.server.flying -= 1
         self._send(*outcome)
 
-    def _send(self, status, body):
+    def _send(self, status, body, headers=None):
         self.send_response(status)
+        for header in (headers or {}).items():
+            self.send_header(*header)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
@@ -111,7 +113,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def stand_in_teacher():
-    """Yield a server whose `behave(text, attempt, request)` returns a status and a body."""
+    """Yield a server whose `behave(text, attempt, request)` returns a status, a body and any headers."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.lock, server.requests, server.keys = threading.Lock(), [], set()
         server.behave = right

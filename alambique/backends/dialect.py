@@ -18,7 +18,8 @@ ROOM_FIELDS = {"max_tokens", "max_completion_tokens"}
 # Ollama and OpenAI heed the first, and llama.cpp and vLLM the second.
 NO_REASONING = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
 REASONING_FIELDS = {*NO_REASONING, "reasoning", "think", "thinking", "enable_thinking"}
-TOO_LONG = re.compile(r"context[ _](length|size|window)|too (large|long)|too many tokens|maximum.* length", re.I)
+TOO_LARGE = re.compile(r"context[ _](length|size|window)|too large", re.I)
+TOO_LONG = re.compile(rf"{TOO_LARGE.pattern}|too long|too many tokens|maximum.* length", re.I)
 ABOUT_ROOM = re.compile(r"max_(new_|completion_)?tokens|in the completion|output tokens", re.I)
 UNKNOWN = re.compile(r"unsupported|not (support|permit|allow)|unknown|unrecogni[sz]ed|unexpected|extra", re.I)
 # An error blames an option if it holds these words. "system" stands for the system role.
@@ -119,7 +120,7 @@ class Exchange:
     def reword(self, error: ApiFailure) -> bool:
         """Change the request in the way that an error asks for, and say whether there was one."""
         said = error.said
-        if TOO_LONG.search(said) or (ABOUT_ROOM.search(said) and not UNKNOWN.search(said)):
+        if is_too_long(error) or (ABOUT_ROOM.search(said) and not UNKNOWN.search(said)):
             # The fault is this row's alone, so later rows keep their limit.
             self._room, self._squeezed = self._room // 2, True
             return bool(ABOUT_ROOM.search(said) and ROOM_FIELDS & self._sent) and self._room >= LEAST_ROOM
@@ -170,6 +171,12 @@ class Exchange:
             return False
         self._room, self._grown = min(4 * self._room, most), True
         return True
+
+
+def is_too_long(error: ApiFailure) -> bool:
+    """Say whether an error blames the request's size. A busy server also says "too long" and "too many tokens"."""
+    is_busy = error.status in (408, 429) or (error.status or 0) >= 500
+    return bool((TOO_LARGE if is_busy else TOO_LONG).search(error.said))
 
 
 def tools_in_words(tools: Sequence[dict[str, Any]]) -> str:

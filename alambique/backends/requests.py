@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from alambique.backends.completions import read_completion
-from alambique.backends.dialect import BLAMES, TOO_LONG, Dialect, Exchange, Request
+from alambique.backends.dialect import BLAMES, Dialect, Exchange, Request, is_too_long
 from alambique.backends.remote import Api, ApiFailure, NotAnApi, TimedOut
 from alambique.backends.reply import Reply
 from alambique.backends.servers import CUT, Server, padded
@@ -192,7 +192,7 @@ class Requester:
         try:
             return read_completion(self._post(exchange.path, probe), "")[0].prompt_tokens == reply.prompt_tokens
         except ApiFailure as error:
-            return not TOO_LONG.search(error.said)  # A server that refuses a long prompt does not cut one.
+            return not is_too_long(error)  # A server that refuses a long prompt does not cut one.
 
     def _is_answered(self, exchange: Exchange) -> bool:
         try:
@@ -213,7 +213,7 @@ class Requester:
         self._reached |= error.status is not None or isinstance(error, NotAnApi)
         if error.status == 404 and self._server is None:
             raise InputError(f"{error} Check the address and --api-model.") from error
-        if (self._reached and self._is_fatal(error)) or TOO_LONG.search(error.said):
+        if (self._reached and self._is_fatal(error)) or is_too_long(error):
             return False
         if error.status == 500 and re.search(f"{BLAMES['system']}|--jinja|response_format", error.said, re.IGNORECASE):
             return False  # llama-server reports a template's objections as its own fault.

@@ -223,6 +223,18 @@ def test_request_fields_go_into_every_body(teacher, command):
     assert "KEY=VALUE" in refused(*command, "--request", "max_tokens")
 
 
+@pytest.mark.parametrize("outcome", [failure(429, "Too many tokens, please wait"), failure(504, "It took too long")])
+def test_a_busy_server_is_not_taken_for_a_long_row(teacher, command, outcome):
+    teacher.behave = lambda text, attempt, _: outcome if attempt == 1 else right(text)
+    alambique(*command)
+    assert rows_of(command[-1]) == expected()
+
+
+def test_a_retry_after_beyond_our_patience_stops_the_run_at_once(teacher, command):
+    teacher.behave = lambda *_: (*failure(429), {"Retry-After": "86400"})
+    assert "again later" in alambique(*command, expect=1).err and len(teacher.requests) == 1
+
+
 def test_an_outage_that_lasts_stops_the_run(teacher, command, monkeypatch):
     monkeypatch.setattr(requests, "PATIENCE_SECONDS", 0)
     teacher.behave = lambda *_: failure(503)
