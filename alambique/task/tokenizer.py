@@ -6,13 +6,13 @@ common words around the values keep their space, which shortens a prompt and sho
 The fixed text between the values of a JSON answer becomes whole tokens.
 
 Anyone can read a released tokenizer, so it holds whole only the words that many rows have, in lower case and outside
-copied values. Any other word, and so a name, is spelt in pieces of three letters at most.
+the copied values that may be names. Any other word is spelt in pieces of three letters at most.
 """
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
@@ -20,6 +20,7 @@ from alambique.data.tokens.train_tokenizer import END_TOKEN, QWEN2_SPLIT, shrunk
 from alambique.task.fields import COPIED_SHARE, Fields, leaves, places
 
 FEWEST_ROWS, FEWEST_SHARE = 10, 0.001  # Text that fewer rows have is spelt in pieces.
+CASED_SHARE = 0.1  # Values are written with capitals if this share of them has one.
 SPARE = 8  # This many times the tokens are trained, so that short pieces take the places of those that are dropped.
 PIECE_LETTERS, PIECE_BYTES = 3, 5  # Two Chinese characters may be a name, and take six bytes.
 WORD = re.compile(r"[^\W\d_]+|[^\x00-\x7f]")
@@ -69,17 +70,36 @@ def _spelling(text: str) -> str:
     return AS_BYTES.pre_tokenize_str(text)[0][0]
 
 
+def _copied_values(answer: str, fields: Fields) -> Iterator[tuple[Hashable, str]]:
+    """Yield each copied value with its field. In a list's item, the categories beside a value name its field."""
+    found = leaves(answer)
+    tags = [leaf for leaf in found if leaf.path in fields.categories and "[]" in leaf.path]
+    for leaf in found:
+        if leaf.path in fields.copied and isinstance(leaf.value, str):
+            yield (leaf.path, *(tag.value for tag in tags if tag.within == leaf.within)), leaf.value
+
+
+def _fields_of_nouns(values: Sequence[tuple[Hashable, str]]) -> set[Hashable]:
+    """Return the fields that repeat a few values in lower case, in rows that do write their names with capitals."""
+    if sum(value != value.lower() for _, value in values) < CASED_SHARE * len(values):
+        return set()
+    rows, distinct = Counter(field for field, _ in values), Counter(field for field, _ in set(values))
+    capitals = Counter(field for field, value in values if value != value.lower())
+    return {f for f, count in rows.items() if FEWEST_ROWS * distinct[f] <= count and capitals[f] < CASED_SHARE * count}
+
+
 def _sort_words(pairs: Sequence[tuple[str, str]], fields: Fields, fewest: float) -> tuple[set[str], set[str]]:
     """Return the words that the tokenizer may hold whole, and all the others."""
     outside, inside = Counter[str](), Counter[str]()
-    for prompt, answer in set(pairs):
-        values = " ".join(str(leaf.value) for leaf in leaves(answer) if leaf.path in fields.copied)
-        copied = set(WORD.findall(values.lower()))
+    rows = {pair: list(_copied_values(pair[1], fields)) for pair in pairs}
+    nouns = _fields_of_nouns([value for values in rows.values() for value in values])
+    for (prompt, answer), values in rows.items():
+        copied = {word for field, value in values if field not in nouns for word in WORD.findall(value.lower())}
         for word in set(WORD.findall(f"{prompt} {answer}")):
             (inside if word.lower() in copied else outside)[word] += 1
     words = outside + inside
     # "Quero" passes if "quero" does. "maria", as in an address, fails if it is more often "Maria".
-    plain = {word for word, rows in outside.items() if rows >= max(fewest, inside[word] / 2) and word == word.lower()}
+    plain = {word for word, count in outside.items() if count >= max(fewest, inside[word] / 2) and word == word.lower()}
     plain = {word for word in plain if 2 * words[word] > words[word.capitalize()] or word == word.capitalize()}
     common = {word for word in words if word.lower() in plain}
     return common, words.keys() - common

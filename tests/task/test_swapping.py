@@ -127,6 +127,12 @@ def test_the_tokenizer_does_not_hold_a_name(rows, prompt, answer):
     assert not re.search("zule|leica|wand|erley", shipped) and "preciso" in shipped
 
 
+def test_a_field_of_a_few_nouns_keeps_whole_tokens_unless_names_are_in_lower_case_too():
+    pairs = [(f"{n} {name} quer bicicleta", json.dumps({"a": name, "b": "bicicleta"})) for n, name in enumerate(NAMES)]
+    assert "bicicleta" in train_task_tokenizer(pairs, 2048).get_vocab()
+    assert "bicicleta" not in train_task_tokenizer([(a.lower(), b.lower()) for a, b in pairs], 2048).get_vocab()
+
+
 @given(OBJECTS, st.sampled_from([None, 2]), st.booleans())
 def test_leaves_are_the_values_that_json_reads_at_their_places(value, indent, escaped):
     def flat(value):
