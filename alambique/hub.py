@@ -190,6 +190,9 @@ def _model_files(repository: _Repository, commit: str, weights: bool) -> dict[st
         raise InputError(f"{repository.name} has no config or tokenizer at its top level. Name a transformers model.")
     if weights:
         tensors = [path for path in sizes if "/" not in path and path.endswith(".safetensors")]
+        tensors = tensors or (
+            ["model.onnx"] if {"model.onnx", "predict.py"} <= sizes.keys() else []
+        )  # A field student.
         if not tensors:
             raise InputError(
                 f"{repository.name} has no safetensors weights, and pickled ones are never loaded. "

@@ -11,7 +11,7 @@ import numpy as np
 from harness import alambique
 
 from alambique.task.bootstrap import paired_difference
-from alambique.task.metrics import score_in_words, summarise
+from alambique.task.metrics import Grades
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 
@@ -70,7 +70,10 @@ def marks(name: str, model: object, test: Path, work: Path, task: str = "--answe
     if not (predictions := work / f"{name}.predictions.jsonl").exists():
         alambique("eval", model, task, test, "--predictions", predictions)
     right = np.array([row["correct"] for row in read_rows(predictions)], float)
-    print(f"{name}: {score_in_words(summarise('accuracy', right))} of {len(right):,} test rows", flush=True)
+    print(
+        f"{name}: {Grades('accuracy', right, np.ones(len(right)), right).score()} of {len(right):,} test rows",
+        flush=True,
+    )
     return right
 
 

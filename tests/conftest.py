@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if {"llama_cpp", "ollama", "smollm2", "smollm3"} & set(item.fixturenames):
+    if {"llama_cpp", "ollama", "minilm", "smollm2", "smollm3"} & set(item.fixturenames):
         item.add_marker("outside")
 
 
@@ -86,6 +86,18 @@ def smollm2():
         return Path(snapshot_download(SMOLLM2, revision=SMOLLM2_COMMIT, allow_patterns=wanted))
     except OSError as error:
         unavailable(f"{SMOLLM2} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The real encoder of the default student."""
+    from alambique.errors import InputError
+    from alambique.models.resolve import resolve
+
+    try:
+        return resolve("sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41").fetch()
+    except InputError as error:
+        unavailable(f"MiniLM cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,5 @@ import grimp
 def test_the_imports_have_no_cycle():
     graph = grimp.build_graph("alambique", exclude_type_checking_imports=False, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    imports["alambique.distill.run"].discard("alambique.api.distilling")  # A stage of `distill` calls `shrink`.
     order = list(TopologicalSorter(imports).static_order())  # A CycleError lists the files of one cycle.
     assert order.index("alambique.pipeline.lm") < order.index("alambique.pipeline.task")

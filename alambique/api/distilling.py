@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from alambique.api.arguments import Data, Location, data_paths, location, required_paths, whole_number
+from alambique.api.arguments import Data, Location, data_paths, required_paths, whole_number
+from alambique.api.labelling import teacher_options
 from alambique.api.messages import showing_messages
+from alambique.config.schema import SHAPE_KEYS
 from alambique.errors import InputError
 from alambique.runs.launch import clock_start, processes
+
+GENERATOR_KEYS = (*(f"model.{key}" for key in SHAPE_KEYS), "tokenizer.", "data.swap", "data.pack", "train.quantize")
 
 
 @showing_messages()
@@ -49,8 +53,18 @@ def distill(
     base: Location | None = None,
     size: float | None = None,
     minutes: float = 10,
+    format: str | None = None,
+    accuracy: float | None = None,
+    task: str | int | None = None,
     system: str | None = None,
+    system_file: Location | None = None,
+    labels: Any = None,
+    schema: Any = None,
+    tools: Any = None,
     api_model: str | None = None,
+    max_requests: int | None = None,
+    concurrency: int | None = None,
+    request: Mapping[str, Any] | None = None,
     quant: str | None = None,
     version: str = "0.1.0",
     columns: Mapping[str, str] | None = None,
@@ -61,20 +75,39 @@ def distill(
 
     The student's run is `out/student` and its release `out/release`. The same call resumes the work at any stage.
     """
-    from alambique.distill.run import DistillOptions, run_stages
-
     started = clock_start()
     if not 0 < minutes < math.inf:
         raise InputError(f"minutes is {minutes}. Give a number above zero.")
-    if teacher is None and (system or api_model):
-        raise InputError(
-            f"--{'system' if system else 'api-model'} is for the teacher. Give --teacher, or leave it out."
-        )
+    if accuracy is not None and not 0 < accuracy < 1:
+        raise InputError(f"--accuracy is {accuracy}. Give a number between 0 and 1: write 95% as 0.95.")
     if processes() > 1:
         raise InputError("distill runs in one process. Start it without a launcher.")
-    options = DistillOptions(
-        required_paths(data), data_paths(examples), data_paths(valid), location(teacher), location(base),
-        whole_number(size, "size"), minutes, system, api_model, quant and quant.lower(), version, dict(columns or {}),
-        device, {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (overrides or {}).items()},
-    )  # fmt: skip
-    return run_stages(options, Path(out), started)
+    asking: dict[str, Any] = {
+        "system": system, "system_file": system_file, "labels": labels, "schema": schema, "tools": tools,
+        "api_model": api_model, "max_requests": max_requests, "concurrency": concurrency, "request": request or None,
+    }  # fmt: skip
+    if teacher is None and (given := next((name for name, value in asking.items() if value is not None), None)):
+        raise InputError(f"--{given.replace('_', '-')} is for the teacher. Give --teacher, or leave it out.")
+    paths = required_paths(data), data_paths(examples), data_paths(valid)
+    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (overrides or {}).items()}
+
+    from alambique.distill.run import Options
+    from alambique.distill.run import distill as run_distill
+    from alambique.models.resolve import resolve
+    from alambique.students.protocol import Wishes
+
+    start = resolve(os.fspath(base)).check_model() if base else None
+    shipped_as = _shipped_as(format, quant, settings)
+    wishes = Wishes(minutes, shipped_as, start, whole_number(size, "size"), quant and quant.lower(), device, settings)
+    taught_by = None if teacher is None else teacher_options(teacher, **asking, device=device)
+    options = Options(*paths, dict(columns or {}), (task and str(task)) or None, taught_by, wishes, accuracy, version)
+    return run_distill(options, Path(out), started)
+
+
+def _shipped_as(format: str | None, quant: str | None, settings: Mapping[str, Any]) -> Any:
+    """Return the format that is asked for. --quant, and recipe keys that only a generator has, ask for GGUF."""
+    if (format := format and format.lower()) not in (None, "onnx", "gguf"):
+        raise InputError(f"unknown --format {format!r:.40}. Choose onnx or gguf.")
+    if quant and format == "onnx":
+        raise InputError("--quant is a type of GGUF. Leave out it or --format onnx.")
+    return format or ("gguf" if quant or any(key.startswith(GENERATOR_KEYS) for key in settings) else None)

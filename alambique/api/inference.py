@@ -4,6 +4,7 @@ import math
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from alambique.decide.portable import Decider, Decision
     from alambique.models.generation import TextGenerator
     from alambique.models.resolve import ModelRef
+    from alambique.runtime.prediction import Prediction, Predictor
 
 
 class Answer(NamedTuple):
@@ -28,7 +30,7 @@ class Model:
     """Holds a model's weights, which are read at the first call and then serve all later ones."""
 
     def __init__(self, model: "ModelRef", device: str) -> None:
-        self._model, self._device = model, device
+        self._model, self._device, self._open = model, device, ExitStack()
 
     @showing_messages()
     def generate(
@@ -73,6 +75,14 @@ class Model:
         return [Answer(reply.text, (reply.confidence or 0.0) if reply.ended else 0.0) for reply in replies]
 
     @showing_messages()
+    def predict(self, inputs: Iterable[str]) -> "list[Prediction]":
+        """Return a student's answer to each input, with its `value`, `confidence`, `sure` and `spans`."""
+        try:
+            return self._predictor.predict(_texts(inputs))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+    @showing_messages()
     def decide(self, states: Iterable[Any], *, question: str = "", options: Sequence[str] = ()) -> "list[Decision]":
         """Return a decision for each state, with its `choice`, `probabilities` and `confidence`.
 
@@ -81,6 +91,12 @@ class Model:
         from alambique.decide.predict import decide_states
 
         return decide_states(self._decider, _listed(states), question, options)
+
+    @cached_property
+    def _predictor(self) -> "Predictor":
+        from alambique.students.loading import open_predictor
+
+        return self._open.enter_context(open_predictor(self._model.spec, self._device))
 
     @cached_property
     def _generator(self) -> "TextGenerator":
@@ -98,7 +114,7 @@ class Model:
     def _is_bare(self) -> bool:
         from alambique.models.prompting import prompting_of
 
-        prompting = None if self._model.decides else prompting_of(self._model)
+        prompting = None if self._model.decides or self._model.reads_fields else prompting_of(self._model)
         return prompting is None or (prompting.form != "chat" and not prompting.suffix)
 
     @cached_property
@@ -126,7 +142,7 @@ def _texts(prompts: Iterable[str]) -> list[str]:
 
 @showing_messages()
 def load(model: Location, *, device: str = "auto") -> Model:
-    """Open a run, a release, a model folder or a Hub model, to `generate`, `answer` or `decide` with it."""
+    """Open a run, a release, a model folder or a Hub model, to `predict`, `generate`, `answer` or `decide`."""
     from alambique.models.resolve import resolve
 
     return Model(resolve(os.fspath(model)).check_model(), device)

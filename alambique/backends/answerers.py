@@ -29,7 +29,10 @@ from alambique.models.checking import check_released_file
 from alambique.models.progress import Progress
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
+from alambique.models.students import load_student, stored_plan
 from alambique.models.tensors import index_folder
+from alambique.runtime.student import FieldStudent
+from alambique.task.metrics import answer_text
 from alambique.task.prompts import Prompt, encode_prompt
 
 API = Role("API", "the URL", "--api-model", "ALAMBIQUE_API_KEY")
@@ -93,7 +96,14 @@ def open_answerer(
 
 
 def local_answerer(model: ModelRef, device: str, labels: Sequence[str] = ()) -> Answerer:
+    if model.reads_fields:
+        return _FieldModel(model)
     return _DecisionModel(model, device, labels) if model.decides else _LanguageModel(model, device)
+
+
+def scoring_gguf(file: Path) -> Answerer:
+    """Return a GGUF file as an answerer whose replies have a confidence."""
+    return ServedModel(str(file), None, Sending(fields={"n_probs": 1}))
 
 
 class ServedModel:
@@ -272,8 +282,34 @@ class _DecisionModel(_LocalModel):
                 yield index, Reply("", True, refusal=TOO_LONG, failed=True)
 
 
+class _FieldModel(_LocalModel):
+    chats = False
+
+    @property
+    def parameters(self) -> int | None:
+        return int(self.model.config["student"]["parameters"])
+
+    @cached_property
+    def _student(self) -> FieldStudent:
+        return load_student(self.model)
+
+    def prepare(self) -> None:
+        _ = self._student
+
+    def answer(
+        self, questions: Sequence[Question], max_tokens: int, schema: Schema | None = None
+    ) -> Iterator[tuple[int, Reply]]:
+        for index, question in enumerate(questions):
+            try:
+                (found,) = self._student.predict([question.prompt.text])
+                yield index, Reply(answer_text(found.value), True, found.confidence)
+            except ValueError:
+                yield index, Reply("", True, refusal=TOO_LONG, failed=True)
+
+
 def decides(answerer: Answerer) -> bool:
-    return isinstance(answerer, _DecisionModel)
+    is_student = isinstance(answerer, _FieldModel) and stored_plan(answerer.model).labels
+    return isinstance(answerer, _DecisionModel) or bool(is_student)
 
 
 def local_model(answerer: Answerer) -> ModelRef | None:

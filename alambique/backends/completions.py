@@ -1,6 +1,7 @@
 """Read the body of a completion, in the forms that OpenAI-compatible servers give it."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -49,7 +50,9 @@ def read_completion(body: dict[str, Any], prompt: str) -> tuple[Reply, bool]:
         refusal, failed = "The server's reply holds no message.", True
     used = [part(body, "usage", kind) for kind in ("prompt_tokens", "completion_tokens")]
     read, wrote = (int(count) if isinstance(count, int | float) else 0 for count in used)
-    return Reply(_calls(message) or text, end not in OUT_OF_ROOM, None, refusal, read, wrote, failed), reasoned
+    logs = [part(token, "logprob") for token in part(choice, "logprobs", "content") or ()]
+    confidence = math.exp(sum(logs)) if logs and all(isinstance(each, int | float) for each in logs) else None
+    return Reply(_calls(message) or text, end not in OUT_OF_ROOM, confidence, refusal, read, wrote, failed), reasoned
 
 
 def _calls(message: Any) -> str:

@@ -21,8 +21,8 @@ from alambique.formatting import json_lines
 
 VALID_TOKENS = 12_000
 # These are shares of the minutes. The rest goes to the tokenizer, the adapter, the releases and the report.
-SHARES = {"teacher": 0.25, "student": 0.15, "task": 0.5}
-TASK_ROWS, TASK_TEST_ROWS, TASK_SHOWN = 3000, 100, 3
+SHARES = {"teacher": 0.25, "student": 0.15, "task": 0.25}
+TASK_ROWS, TASK_TEST_ROWS, TASK_SHOWN = 1000, 100, 3
 FEWEST_MINUTES = 0.2  # for one training: with less, start-up leaves it no steps
 SHORTEST_REPEAT = 40  # characters; shorter paragraphs are headings and stock phrases
 SMALL_TEACHER = ("model.hidden=192", "model.heads=6", "model.head_dim=32", "model.ffn=576", "model.layers=4")
@@ -141,7 +141,9 @@ def _task(out: Path, run: Callable[..., dict[str, Any]], budget: tuple[str, floa
     rows, unseen = out / "orders.jsonl", out / "new-orders.jsonl"
     _write_rows(rows, orders(TASK_ROWS))
     _write_rows(unseen, orders(TASK_TEST_ROWS, unseen=True))
-    made = run("distill", "--data", rows, "--valid", unseen, *budget, "--out", out / "orders")
+    made = run(
+        "distill", "--data", rows, "--valid", unseen, *budget, "--set", "fields.encoder=false", "--out", out / "orders"
+    )
     lines = Path(made["predictions"]).read_text("utf-8").splitlines()
     facts = {key: made["student"][key] for key in ("score", "n", "parameters", "file")}
     return facts | {"answers": [json.loads(line) for line in lines[:TASK_SHOWN]]}

@@ -8,7 +8,20 @@ import typer
 from typer import Context, Option
 
 from alambique import api
-from alambique.cli.label import TEACHERS, Examples, Rows, System
+from alambique.cli.label import (
+    TEACHERS,
+    Concurrency,
+    Examples,
+    Labels,
+    MaxRequests,
+    RequestFields,
+    Rows,
+    SchemaFile,
+    System,
+    SystemFile,
+    ToolsFile,
+    request_fields,
+)
 from alambique.cli.shared import (
     ApiModel,
     Columns,
@@ -47,9 +60,24 @@ def distill(
     minutes: Annotated[
         float, Option(metavar="M", callback=positive, help="Time to train, score and release. Labelling is extra.")
     ] = 10,
+    shipped_as: Annotated[
+        str | None, Option("--format", metavar="onnx|gguf", help="Only students that ship in this format compete.")
+    ] = None,
+    accuracy: Annotated[
+        float | None,
+        Option(metavar="A", help="What sure answers must reach.  [default: the teacher's, and at least 0.95]"),
+    ] = None,
+    task: Annotated[str | None, Option(metavar="N|all", help="Which task to learn, in a log that has several.")] = None,
     system: System = None,
+    system_file: SystemFile = None,
+    labels: Labels = None,
+    schema: SchemaFile = None,
+    tools: ToolsFile = None,
     api_model: ApiModel = None,
-    quant: Annotated[str | None, Option(metavar="TYPE", help="The GGUF's type, such as q4_0.  [default: q8_0]")] = None,
+    max_requests: MaxRequests = None,
+    concurrency: Concurrency = None,
+    request: RequestFields = None,
+    quant: Annotated[str | None, Option(metavar="TYPE", help="Ship a GGUF of this type, such as q4_0.")] = None,
     version: Annotated[str, Option(metavar="V", help="The release's version.")] = "0.1.0",
     columns: Columns = None,
     device: Device = "auto",
@@ -60,12 +88,14 @@ def distill(
 ) -> None:
     """Make a small model that does your task: label, train, score beside the teacher, and release."""
     from alambique.config.overrides import parse_setting
-    from alambique.distill.verdict import outcome_lines
+    from alambique.distill.wording import outcome_lines
 
     def work() -> Result:
         return api.distill(
             data=data, out=out, teacher=teacher, examples=examples, valid=valid, base=base, size=size, minutes=minutes,
-            system=system, api_model=api_model, quant=quant, version=version, columns=named_columns(columns),
+            format=shipped_as, accuracy=accuracy, task=task, system=system, system_file=system_file, labels=labels,
+            schema=schema, tools=tools, api_model=api_model, max_requests=max_requests, concurrency=concurrency,
+            request=request_fields(request), quant=quant, version=version, columns=named_columns(columns),
             device=device, overrides=dict(map(parse_setting, settings or ())),
         )  # fmt: skip
 

@@ -77,6 +77,8 @@ class Model(Section):
             if given := [key for key in SHAPE_KEYS if getattr(self, key)]:
                 raise ValueError(f"a base has its own shape. Remove model.base or model.{given[0]}")
             return self
+        if not self.model_fields_set:
+            return self  # Only a field student can do without both, which the recipe checks.
         if not (self.hidden and self.layers and self.heads):
             raise ValueError("give a base, or a shape with at least hidden, layers and heads")
         if not self.head_dim and self.hidden % self.heads:
@@ -151,7 +153,7 @@ class Data(Section):
 
 
 class Train(Section):
-    objective: Literal["lm", "decision"] = "lm"
+    objective: Literal["lm", "decision", "fields"] = "lm"
     batch: Size = 8
     micro_batch: Size | None = None
     seed: Whole = 0
@@ -224,6 +226,31 @@ class Decision(Section):
     scale: Annotated[Positive, Field(le=1000)] = 20.0
 
 
+class Fields(Section):
+    network: bool = True
+    encoder: bool = True  # Without it, model.base is not used, and nothing is downloaded.
+    linear_seconds: Weight = 30.0  # With 0 there is no linear part.
+    linear_weights: Count = 1_500_000
+    curve_seconds: Weight = 0.0  # A linear student that is fitted within these is also fitted on parts of its rows.
+    layers: Whole = 6
+    tuned_layers: Whole = 0
+    tuned_rate: Positive = 0.05
+    vocabulary: Annotated[Size, Field(ge=500)] = 40_000
+    embedding: Size | None = None
+    features: Count = 100_000
+    width: Size = 128
+    dropout: Annotated[float, Field(ge=0, lt=0.6)] = 0.2
+    batch_words: Size = 500
+    rows: Count = 100_000
+    swapped_rows: Annotated[Whole, Field(le=10**6)] = 0
+
+    @model_validator(mode="after")
+    def _has_a_part(self) -> Self:
+        if not (self.network or self.linear_seconds):
+            raise ValueError("network is false and linear_seconds is 0, which leaves nothing to fit")
+        return self
+
+
 class Release(Section):
     license: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,63}$")] | None = None
     lowest_version: Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}$")] | None = None
@@ -289,7 +316,7 @@ class Suite(Section):
 class Recipe(Section):
     format: Literal[1]
     name: Text | None = None
-    model: Model
+    model: Model = Field(default_factory=Model)
     tokenizer: Tokenizer = Field(default_factory=Tokenizer)
     data: Data = Field(default_factory=Data)
     train: Train = Field(default_factory=Train)
@@ -299,8 +326,13 @@ class Recipe(Section):
     distill: Distill | None = None
     lora: Lora | None = None
     decision: Decision | None = None
+    fields: Fields | None = None
     release: Release = Field(default_factory=Release)
     gates: Annotated[list[Gate], Field(max_length=64)] | None = None
+
+    @property
+    def takes_steps(self) -> bool:
+        return not self.fields or self.fields.network
 
     @property
     def repairs_rounding(self) -> bool:
@@ -333,9 +365,25 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _keys_fit_the_objective(self) -> Self:
-        if self.train.objective == "lm":
-            if self.decision:
-                raise ValueError('[decision] belongs to train.objective = "decision". Set that, or remove it')
+        objective = self.train.objective
+        for name, section in (("decision", self.decision), ("fields", self.fields)):
+            if section and objective != name:
+                raise ValueError(f'[{name}] belongs to train.objective = "{name}". Set that, or remove it')
+        if objective == "lm":
+            if not (self.model.base or self.model.hidden):
+                raise ValueError("model: give a base, or a shape with at least hidden, layers and heads")
+            return self
+        if objective == "fields":
+            unfit = {"[lora]": self.lora, "gates": self.gates, "model.hidden": self.model.hidden}
+            foreign = {
+                "data.watch": self.data.watch,
+                "data.swap": self.data.swap,
+                "tokenizer.source": self.tokenizer.source,
+            }
+            if name := next((key for key, value in (*unfit.items(), *foreign.items()) if value), ""):
+                raise ValueError(f"{name} is not for a field student. Remove it, or give `distill` --format gguf")
+            self.fields = self.fields or Fields()
+            self.model = self.model if self.fields.encoder and self.fields.network else Model()
             return self
         if not self.model.base:
             raise ValueError("a decision model starts from a trained encoder. Give --base MODEL")
@@ -363,7 +411,7 @@ class Recipe(Section):
     def _choices_fit_together(self) -> Self:
         if self.lora and not self.model.base:
             raise ValueError("[lora] adapts a base, and random weights have nothing to adapt. Give --base MODEL")
-        if not (self.budget.steps or self.budget.tokens or self.budget.minutes):
+        if self.takes_steps and not (self.budget.steps or self.budget.tokens or self.budget.minutes):
             raise ValueError("no budget. Give --steps, --tokens or --minutes, or set one under [budget]")
         # Rates that suit random weights would wreck trained ones.
         fresh, optimizer = not self.model.base, self.optimizer

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,12 @@ from tokenizers import AddedToken, Tokenizer
 from alambique.data.tokens.tokenizer import FILES, Vocabulary
 from alambique.decide import portable
 from alambique.decide.fields import Row
+from alambique.decide.label_student import LabelDecider, LabelLayout
 from alambique.decide.portable import ONNX_FILE, Decider, Head, Layout, Pass, TooLong
 from alambique.errors import InputError
 from alambique.files import check_format
 from alambique.models.resolve import ModelRef
+from alambique.models.students import load_student, stored_plan
 
 FORMAT = 1
 MARKER = "[OPT]"
@@ -40,6 +41,8 @@ def usable_context(base: ModelRef, context: int) -> int:
 
 def stored_head(model: ModelRef) -> Head:
     """Return the decision head in the model's config.json, and refuse a model of another kind."""
+    if model.reads_fields and (labels := stored_plan(model).labels):
+        return LabelLayout(labels).head
     if not model.decides:
         raise InputError(
             f"{model.name} is not a decision model. Train one with `alambique train dinah-mini --data FILE --out RUN`."
@@ -82,21 +85,17 @@ def _frame(tokenizer: Tokenizer) -> tuple[int, int] | None:
     return None
 
 
-def need_onnx(*modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise InputError(f"ONNX needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
-
-
 def stored_layout(model: ModelRef) -> Layout:
     head = stored_head(model)  # This comes first, since it refuses a model of another kind.
-    return Layout(model.vocabulary.backend, head)
+    return LabelLayout(head.options) if model.reads_fields else Layout(model.vocabulary.backend, head)
 
 
 def load_decider(model: ModelRef, device: str = "auto") -> Decider:
     """Load a decision model, in onnxruntime if the folder holds only ONNX and otherwise in torch."""
     layout = stored_layout(model)
+    if model.reads_fields:
+        return LabelDecider(load_student(model))
     if model.only_onnx:
-        need_onnx("onnxruntime")
         try:
             return portable.load(model.folder)
         except Exception as error:  # onnxruntime's errors have no base class of their own.

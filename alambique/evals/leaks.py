@@ -19,6 +19,7 @@ from alambique.models.lineage import lineage
 from alambique.models.resolve import ModelRef
 from alambique.runs.folder import RunFolder
 from alambique.runs.state import State
+from alambique.task.example import read_examples
 
 LEAKED = 0.5  # An item has leaked if at least this share of its word n-grams is in the training text.
 MAX_CHARS = 4 << 30
@@ -90,6 +91,11 @@ def _texts_of(run: RunFolder) -> Iterator[str]:
             raise InputError(f"the files of source {corpus.name} have changed since.")
         if recipe.decision:
             yield from trained_states(run, corpus)
+            continue
+        if recipe.fields:
+            paths = [path for source in recipe.data.sources if source.name == corpus.name for path in source.path]
+            examples = (each for path in paths for each in read_examples(path, recipe.data.columns))
+            yield from (f"{each.prompt.text}\n{each.answer}" for each in examples if each.answer is not None)
             continue
         shards = shards_read(position[corpus.name]) if corpus.name in position else None
         for block in islice(corpus.blocks(held_out), shards):

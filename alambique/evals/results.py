@@ -14,6 +14,7 @@ from alambique.backends.loaded import LoadedModel
 from alambique.config.locations import HUB_DATA
 from alambique.config.schema import ExamSpec
 from alambique.data.files.header import Named
+from alambique.decide.model import stored_head
 from alambique.errors import InputError
 from alambique.evals.exam import Exam, Scores
 from alambique.evals.tasks.answers import answers_exam
@@ -76,9 +77,12 @@ def check_can_score(model: ModelRef | Answerer, tasks: Iterable[str]) -> None:
                     f"the task {task} needs a model's weights. A GGUF file or a URL gives only generated text, which "
                     "--answers, --last-word and --reply-language score."
                 )
+        elif model.check_model().reads_fields and task in ("answers", "decisions"):
+            if task == "decisions":
+                stored_head(model)
         elif task != "decisions":
             model.check_language_model()
-        elif not model.check_model().decides:
+        elif not model.decides:
             raise InputError(f"{model.name} is not a decision model. Train one with the recipe dinah-mini.")
 
 
@@ -112,7 +116,7 @@ def result_of(ours: ExamResult, theirs: ExamResult | None = None) -> Result:
         both = ours.scored & theirs.scored
         values, sizes = theirs.sample(both)
         result["against"] = {"model": theirs.model.name, metric: float(values.sum() / sizes.sum()), "n": len(values)}
-        result["against"] |= compare([_differences(ours, theirs)], lower_is_better=metric == "bpb")
+        result["against"] |= compare(*mean_ratio([_differences(ours, theirs)]), lower_is_better=metric == "bpb")
     return result
 
 
@@ -145,5 +149,5 @@ def suite_result(name: str, ours: Sequence[ExamResult], theirs: Sequence[ExamRes
             [corrected(theirs[i].sample(ours[i].scored & theirs[i].scored), i, True) for i in counted]
         )
         differences = [corrected(_differences(ours[i], theirs[i]), i, False) for i in counted]
-        result["against"] = {"model": theirs[0].model.name, "score": other} | compare(differences, False)
+        result["against"] = {"model": theirs[0].model.name, "score": other} | compare(*mean_ratio(differences), False)
     return result

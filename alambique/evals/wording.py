@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from alambique.formatting import counted
+from alambique.task.metrics import in_words
+
 Result = dict[str, Any]
 
 MORE_FIGURES = {
     "accuracy_norm": "{:.1%} with likelihoods divided by length",
+    "f1": "F1 over values {:.1%}",
     "macro_f1": "macro-F1 {:.3f}",
     "brier": "Brier score {:.3f}",
     "calibration_error": "calibration error {:.3f}",
@@ -81,3 +85,28 @@ def details(result: Result) -> Iterator[str]:
     yield from (f"{count:,} {cause}" for cause, count in result.get("remarks", {}).items())
     if result.get("leak"):
         yield leak(result["leak"])
+
+
+def scored_against(verdict: Result) -> str:
+    """Say whose answers a student of `distill` was scored against."""
+    rows, own_labels = counted(verdict["student"]["n"], "row"), verdict["scored_on"] == "labels"
+    whose = "neither model saw" if verdict["teacher"] and own_labels else "the student never saw"
+    source = {"labels": "your own labels", "agreement": "a teacher's answers", "written": "rows that a teacher wrote"}
+    return f"Scored against {source[verdict['scored_on']]}, on {rows} that {whose}."
+
+
+def trust_in_words(coverage: Result | None, metric: str, target: float | None) -> str:
+    """Say what the threshold of confidence achieves. It is not rounded, since that would move rows across it."""
+    unit = "chrf" if metric == "chrf" else "accuracy"
+    if not coverage:
+        goal = f"reach {in_words(unit, target)}" if target else "are reliable"
+        return f"No threshold of confidence picks out answers that clearly {goal}, so none is marked as sure."
+    if not coverage["share"]:
+        return f"Answers are sure from a confidence of {coverage['threshold']!r}, which no test row reached."
+    counted_rows = " Rightly empty answers are not counted." if metric == "f1" else ""
+    return (
+        f"At a confidence of {coverage['threshold']!r} or more, coverage is {coverage['share']:.1%}, and those answers "
+        f"score {in_words(unit, coverage['accuracy'])}, for a target of {in_words(unit, coverage['target'])}."
+        + counted_rows
+        + (" Fall back to the big model for the others." if coverage["share"] < 1 else "")
+    )

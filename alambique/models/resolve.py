@@ -51,6 +51,7 @@ class ModelRef:
             return self.commit
         names = {"config.json", ADAPTER_CONFIG, *TOKENIZER_FILES}
         files = sorted(file for file in self.folder.iterdir() if file.name in names or file.suffix == ".safetensors")
+        files += [self.folder / "model.onnx"] if self.only_onnx else []
         return LOCAL_PIN + fingerprint([(file.name, content_hash(file)) for file in files])
 
     @cached_property
@@ -76,6 +77,10 @@ class ModelRef:
     @property
     def decides(self) -> bool:
         return isinstance(self.config.get("decision"), dict)
+
+    @property
+    def reads_fields(self) -> bool:
+        return isinstance(self.config.get("student"), dict)
 
     @property
     def only_onnx(self) -> bool:
@@ -104,12 +109,21 @@ class ModelRef:
             raise InputError(f"{self.base.folder / 'config.json'} names no model_type. Restore the file.")
         if self.config.get("quantization_config"):
             raise InputError(f"{self.name} is stored quantised. Use the model that it was made from.")
-        if not (self.hub_name or any(self.folder.glob("*.safetensors")) or (self.decides and self.only_onnx)):
+        if not (
+            self.hub_name
+            or any(self.folder.glob("*.safetensors"))
+            or ((self.decides or self.reads_fields) and self.only_onnx)
+        ):
             raise InputError(f"{self.spec}: no .safetensors weights, and pickles are never loaded. Convert them first.")
         return self
 
     def check_language_model(self) -> "ModelRef":
-        if self.check_model().decides:
+        if self.check_model().reads_fields:
+            raise InputError(
+                f"{self.name} is a field student, and this needs a language model. It works with `predict`, `serve` "
+                "and `eval --answers`. For a language model, give `distill` --format gguf."
+            )
+        if self.decides:
             raise InputError(
                 f"{self.name} is a decision model, and this needs a language model. "
                 "It works with `decide`, `eval --decisions` and `release --format onnx`."

@@ -35,7 +35,7 @@ def longer_advice(inputs: Inputs) -> str:
 
 def fit_context(inputs: Inputs, vocabulary: Vocabulary) -> None:
     """Raise the recipe's context to hold a sample's rows that have answers. It is never lowered."""
-    if inputs.recipe.decision:
+    if inputs.recipe.train.objective != "lm":
         return
     data, encoder, needed = inputs.recipe.data, AnswerEncoder(vocabulary), 0
     for corpus in inputs.training:

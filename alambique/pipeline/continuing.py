@@ -28,8 +28,10 @@ def continued_table(run: RunFolder, overrides: Overrides) -> dict[str, Any]:
     if "model.base" in overrides:
         raise InputError(f"{run.path} is a run, and training goes on from its own weights. Leave out --base.")
     model, recipe = resolve(str(run.path)), run.recipe()
-    table: dict[str, Any] = to_table(recipe) | {"model": {"base": model.spec}, "tokenizer": {}}
-    if not recipe.model.base:
+    table: dict[str, Any] = to_table(recipe)
+    # New rows may have new fields, so a field student is trained again from its encoder.
+    table |= {"model": table.get("model", {})} if recipe.fields else {"model": {"base": model.spec}, "tokenizer": {}}
+    if not (recipe.model.base or recipe.fields):
         table["optimizer"] |= {key: RATE_SHARE * table["optimizer"][key] for key in ("muon_lr", "adamw_lr")}
     if "data.sources" in overrides:  # These described the earlier corpus, and would go on the card.
         table["data"] = {key: value for key, value in table["data"].items() if key not in ("name", "version")}

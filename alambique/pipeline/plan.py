@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.encoder import freeze_pooler
 from alambique.errors import InputError
+from alambique.fields.sizes import size_of
 from alambique.files import cache_folder, nearest_existing
 from alambique.formatting import human_size
 from alambique.kernels.compiling import can_compile
@@ -23,7 +24,7 @@ from alambique.logits.cache import SAMPLES
 from alambique.logits.store import bytes_per_token
 from alambique.pipeline.inputs import Inputs
 from alambique.pipeline.memory import activation_bytes, working_bytes
-from alambique.pipeline.task import Task
+from alambique.pipeline.task import Task, Transformer
 from alambique.runs.launch import local_processes, processes
 from alambique.trainer.optimizers import inner_matrices
 
@@ -34,6 +35,7 @@ GPU_MICRO_BATCH_TOKENS = 1 << 14
 GPU_FLOPS = 50e12  # This rough speed only serves to guess how long a budget of steps or tokens takes.
 COMPILING_REPAID_SECONDS = 300
 LARGE_GAP = 30
+BYTES_A_WORD = 12  # A file of rows has about this many for each word of input.
 ONE_COPY_WIDTH = 1.1  # These are bytes a parameter, since the output layer stays as it is stored.
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,8 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     if same_place and chosen["precision"] == "fp32":
         precision = "fp32"
 
+    if not isinstance(task, Transformer):
+        return _field_plan(inputs, device, precision)
     model = task.skeleton(vocabulary)
     config, parameters = model.config, sum(weight.numel() for weight in model.parameters())
     if recipe.lora:
@@ -146,6 +150,35 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
         disk_bytes=2 * checkpoint + 4 * trainable,  # a checkpoint, its replacement, and the model
         download_bytes=sum(model.missing_bytes() for model in models),
         teacher_cache_bytes=cache,
+    )
+
+
+def _field_plan(inputs: Inputs, device: torch.device, precision: Precision) -> Plan:
+    """Plan a field student. Its batches are small, so its memory is mostly that of its rows' frozen vectors."""
+    settings, base = inputs.recipe.fields, inputs.base
+    assert settings
+    if processes() > 1:
+        raise InputError("a field student trains in one process. Start it without a launcher.")
+    words = int(sum(corpus.size for corpus in inputs.training)) // BYTES_A_WORD
+    size = size_of(base.config if base else None, settings, words // 10, 0)
+    trained = size.head + min(settings.tuned_layers, size.layers) * size.layer
+    vectors = 4 * size.hidden * min(words, settings.rows * 50)
+    return Plan(
+        parameters=size.parameters,
+        trainable_parameters=trained,
+        teacher_parameters=None,
+        tokens_per_step=settings.batch_words,
+        steps=inputs.recipe.budget.steps,
+        device=device.type,
+        precision=precision,
+        processes=1,
+        micro_batch=settings.batch_words,
+        recompute=False,
+        compile=False,
+        memory_bytes=int(working_bytes(device) + 16 * trained + 6 * size.parameters + vectors + process_memory(device)),
+        disk_bytes=24 * trained + size.parameters,
+        download_bytes=base.missing_bytes() if base else 0,
+        teacher_cache_bytes=None,
     )
 
 

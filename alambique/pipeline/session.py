@@ -135,7 +135,9 @@ class Session:
         recipe, plan, group = self._opened.inputs.recipe, self._plan, self._group
         minutes, parts = recipe.budget.minutes, self._parts
         optimizers = Optimizers(parts.model, recipe.optimizer, plan.precision, shared=group.size > 1)
-        self._execution.may_recompute = recipe.train.recompute == "auto" and parts.model.supports_gradient_checkpointing
+        self._execution.may_recompute = recipe.train.recompute == "auto" and bool(
+            parts.model.supports_gradient_checkpointing
+        )
         return Job(
             settings=recipe.train,
             budget=Budget(recipe.budget.steps, recipe.budget.tokens, minutes and 60 * minutes),
@@ -146,7 +148,7 @@ class Session:
             validate=parts.validate,
             rehearse=parts.rehearse,
             validation_steps=parts.valid_tokens / plan.tokens_per_step / FORWARDS_PER_STEP,
-            wants_baseline=self._opened.inputs.base is not None,
+            wants_baseline=self._opened.inputs.base is not None and not recipe.fields,
             on_step=self._on_step,
             on_checkpoint=self._on_checkpoint,
         )
@@ -192,10 +194,11 @@ class Session:
     def _finish(self, trainer: Trainer) -> None:
         run, state = self._opened.run, trainer.state
         assert state.best and state.latest
+        saved: dict[str, Any] = {}
         if self._group.rank == 0:
             shutil.rmtree(run.model, ignore_errors=True)  # left by a kill between the model and its summary
             with atomic_folder(run.model) as scratch:
-                self._parts.save(scratch)
+                saved = self._parts.save(scratch) or {}
                 self._opened.finish_model(scratch)
         kept = state.best if self._opened.inputs.recipe.train.keep == "best" else state.latest
         for name, figures in kept.get("sources", {}).items():
@@ -207,7 +210,7 @@ class Session:
             status="finished",
             reviewed=False,
             seconds=round(trainer.worked(), 3),
-            **{key: kept[key] for key in self._opened.task.metrics},
+            **{key: kept[key] for key in self._opened.task.metrics} | saved,
             kept_step=kept["step"],
             best_step=state.best["step"],
             best_valid_loss=state.best["valid_loss"],

@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from alambique.config.schema import Recipe
 from alambique.data.files.finding import Finder, find_files
 from alambique.data.rows.split import Split
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.pipeline.decision import DecisionTask
+from alambique.pipeline.fields import FieldTask
 from alambique.pipeline.inputs import Inputs, Stages, gather
 from alambique.pipeline.lm import LanguageTask
 from alambique.runs.folder import RunFolder, Summary
 from alambique.runs.state import Figures
 
 if TYPE_CHECKING:
+    from torch import nn
     from transformers import PreTrainedModel
 
     from alambique.logits.cache import CachedTeacher
@@ -30,7 +32,7 @@ class Parts(Protocol):
     @property
     def source(self) -> "BatchSource": ...
     @property
-    def model(self) -> "PreTrainedModel": ...
+    def model(self) -> "nn.Module": ...
     @property
     def objective(self) -> "Objective": ...
     @property
@@ -41,11 +43,12 @@ class Parts(Protocol):
     def valid_tokens(self) -> int: ...
     def validate(self) -> Figures: ...
     def rehearse(self, every: int, /) -> float: ...
-    def save(self, folder: Path, /) -> None: ...
+    def save(self, folder: Path, /) -> dict[str, Any] | None:
+        """Write the model. If it is more than the trained weights, return the figures that then hold."""
 
 
 class Task(Protocol):
-    """Describes one kind of model. Its constructor checks the inputs, and only the last two methods import torch."""
+    """Describes one kind of model. Its constructor checks the inputs, and only the last method imports torch."""
 
     metrics: ClassVar[tuple[str, ...]]  # These are the keys of its validation.
     ranked_by: ClassVar[str]  # This metric is comparable between runs, and lower is better.
@@ -74,9 +77,6 @@ class Task(Protocol):
     def save_inputs(self, folder: Path) -> None:
         """Store what this kind derives from the data once."""
 
-    def row_tokens(self) -> tuple[int, int, int]:
-        """Return the tokens of a typical row, of the longest, and of what all rows of a batch share."""
-
     @staticmethod
     def quality(summary: Summary) -> str:
         """Put a finished run's main metric in words."""
@@ -85,14 +85,31 @@ class Task(Protocol):
     def first_command(run: RunFolder) -> str:
         """Return a command that tries the finished model."""
 
-    def skeleton(self, vocabulary: Vocabulary | None, teacher: "ModelRef | None" = None) -> "PreTrainedModel":
-        """Return the model to train, or its teacher, without weights."""
-
     def build(self, setup: "Setup") -> Parts:
         """Build the batch source, the model, the objective and the validation."""
 
 
-TASKS: dict[str, type[Task]] = {"lm": LanguageTask, "decision": DecisionTask}  # The key is train.objective.
+@runtime_checkable
+class Transformer(Protocol):
+    """Describes a task that trains a transformers model, whose memory has to be planned."""
+
+    def row_tokens(self) -> tuple[int, int, int]:
+        """Return the tokens of a typical row, of the longest, and of what all rows of a batch share."""
+
+    def skeleton(self, vocabulary: Vocabulary | None, teacher: "ModelRef | None" = None) -> "PreTrainedModel":
+        """Return the model to train, or its teacher, without weights."""
+
+
+@runtime_checkable
+class Direct(Protocol):
+    """Describes a task whose recipe may ask for a model that a library fits, with no steps to take."""
+
+    def fit_without_steps(self, folder: Path) -> dict[str, Any]:
+        """Write the model, and return what the summary gains."""
+
+
+# The key is train.objective.
+TASKS: dict[str, type[Task]] = {"lm": LanguageTask, "decision": DecisionTask, "fields": FieldTask}
 
 
 def open_task(recipe: Recipe, pinned_before: Mapping[str, str], find: Finder = find_files) -> Task:

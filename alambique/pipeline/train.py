@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import shutil
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
@@ -12,14 +13,15 @@ from typing import Any
 from alambique.config.schema import Recipe
 from alambique.errors import InputError
 from alambique.evals.gates import review
+from alambique.files import atomic_folder
 from alambique.models.resolve import resolve
 from alambique.pipeline import opening
 from alambique.pipeline.absent import without_absent_inputs
 from alambique.pipeline.context import fit_context
 from alambique.pipeline.continuing import warn_of_unseen_rows
 from alambique.pipeline.inputs import check_complete
-from alambique.pipeline.opening import Request
-from alambique.pipeline.task import Task, open_task
+from alambique.pipeline.opening import Opened, Request
+from alambique.pipeline.task import Direct, Task, open_task
 from alambique.pipeline.warnings import warn_of_outcome
 from alambique.runs.folder import ENDED, RunFolder, Summary
 from alambique.runs.heartbeat import Heartbeat
@@ -49,7 +51,9 @@ def train(
                 if _has_ended(run):
                     log.info("This run has already ended.")
                     return _ended(run, task, run.summary(), signals)
-                opened = opening.reopen(run, task) if run.started() else opening.begin(run, request, task)
+                opened = opening.reopen(run, task) if _resumes(run, task) else opening.begin(run, request, task)
+                if isinstance(task, Direct) and not task.inputs.recipe.takes_steps:
+                    return _fit_directly(opened, task)
 
                 from alambique.models.pretrained import isolated
                 from alambique.pipeline.plan import make_plan, shortages
@@ -76,6 +80,18 @@ def train(
         summary = session.train(time.monotonic() if started is None else started, pause_after)
         del session  # The review loads the saved model, and needs the memory.
         return _ended(run, task, run.summary() if is_main() else summary, signals)
+
+
+def _fit_directly(opened: Opened, task: Direct) -> Summary:
+    run, started = opened.run, time.monotonic()
+    opening.store(opened)
+    shutil.rmtree(run.model, ignore_errors=True)
+    with atomic_folder(run.model) as scratch:
+        figures = task.fit_without_steps(scratch)
+        opened.finish_model(scratch)
+    ended = {"status": "finished", "seconds": round(time.monotonic() - started, 3), "sources": {}, "kept_step": 0}
+    run.write_summary(opened.summary | figures | ended | {"trainable_parameters": figures["parameters"]})
+    return run.summary()
 
 
 def dry_run(request: Request, out: Path | None) -> dict[str, Any]:
@@ -125,12 +141,16 @@ def _open_task(request: Request, run: RunFolder) -> Task:
     return opening.check_same_inputs(run, recipe) if run.started() else open_task(recipe, {})
 
 
+def _resumes(run: RunFolder, task: Task) -> bool:
+    return run.started() and task.inputs.recipe.takes_steps
+
+
 def _has_ended(run: RunFolder) -> bool:
     """Say whether there is nothing left to train. A finished run whose model is gone writes it again."""
     if not (run.started() and (status := run.summary()["status"]) in ENDED):
         return False
     if status == "finished" and not run.model.exists():
-        if not run.checkpoint_file.exists():
+        if run.recipe().takes_steps and not run.checkpoint_file.exists():
             raise InputError(f"this run has finished, but {run.model} is gone. Restore it, or choose another --out.")
         log.info("%s is gone, and is written again from the checkpoint.", run.model)
         return False
@@ -141,7 +161,7 @@ def _has_ended(run: RunFolder) -> bool:
 
 def _ended(run: RunFolder, task: Task, summary: Summary, signals: Signals) -> Summary:
     inputs = task.inputs
-    if summary["status"] != "finished" or not is_main():
+    if summary["status"] != "finished" or not (is_main() and inputs.recipe.takes_steps):
         return summary
     gc.collect()
     try:

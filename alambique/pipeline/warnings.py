@@ -79,7 +79,8 @@ def warn_of_outcome(summary: Summary) -> None:
         total = _too_long(facts.get("all_shards", {}))
         if total and total != _too_long(facts["first_shard"]):
             log.warning("Source %s, all shards that were read: %s.", name, total)
-    if summary["last_valid_loss"] > summary["best_valid_loss"] + OVERFIT_NATS:
+    # A field student's loss rises as it grows too sure, which its calibration then undoes.
+    if summary["last_valid_loss"] > summary["best_valid_loss"] + OVERFIT_NATS and "dev_loss" not in summary:
         kept = summary["kept_step"] == summary["best_step"]
         log.warning(
             "Validation ended at %.3f, worse than its best, %.3f at step %d. %s",

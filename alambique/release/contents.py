@@ -26,6 +26,7 @@ class ReleaseOptions:
     licence: Path | None = None
     force: bool = False
     description: str = ""
+    int8: bool = True  # Without it, a decision model's ONNX file is not rounded.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Contents:
     summary: Summary
     scores: list[dict[str, Any]]
     gates: list[Verdict]
-    extras: dict[str, dict[str, Any]]  # These are the answers' schema and confidence threshold, by file name.
+    extras: dict[str, dict[str, Any]]  # These are the files that `distill` adds, by name.
+    int8: bool = True
     # The rest is known once the weights have been written.
     gguf_files: Sequence[GgufFile] = ()
     agreement: tuple[int, int] | None = None  # The ONNX file decides this many rows as torch does, of this many.

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from alambique.decide.model import need_onnx, stored_head
+from alambique.decide.model import stored_head
 from alambique.errors import InputError
 from alambique.models.compatibility import make_portable
 from alambique.models.resolve import ModelRef
@@ -19,8 +19,6 @@ def choose_formats(model: ModelRef, wanted: list[Format]) -> list[Format]:
         raise InputError(f"--format {min(others)}: {model.name} is a decision model. Choose onnx or transformers.")
     if model.only_onnx:
         raise InputError(f"{model.name} holds only ONNX, which cannot be converted again. Release its run.")
-    if "onnx" in formats:
-        need_onnx("onnx", "onnxruntime", "onnxscript")
     return formats
 
 
@@ -35,6 +33,6 @@ def write_and_check(contents: Contents, folder: Path) -> Contents:
     if "onnx" in contents.formats:
         from alambique.release.onnx.export import write_runnable
 
-        contents = replace(contents, agreement=write_runnable(model, folder))
+        contents = replace(contents, agreement=write_runnable(model, folder, contents.int8))
     make_portable(folder)
     return replace(contents, checks=check_decisions(contents, folder))

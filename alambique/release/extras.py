@@ -1,4 +1,4 @@
-"""Read the two files that say how to use a student's answers: their JSON schema, and when to trust them."""
+"""Read the files that `distill` puts beside a student: its verdict, schema and frame, and when to trust it."""
 
 from typing import Any
 
@@ -6,15 +6,19 @@ from alambique.digests import read_record
 from alambique.errors import InputError
 from alambique.files import check_format
 from alambique.models.resolve import ModelRef
+from alambique.task.frame import FRAME_FILE
 
-SCHEMA_FILE, CONFIDENCE_FILE = "schema.json", "confidence.json"
-CONFIDENCE_FORMAT = 1
+SCHEMA_FILE, CONFIDENCE_FILE, VERDICT_FILE = "schema.json", "confidence.json", "verdict.json"
+CONFIDENCE_FORMAT = VERDICT_FORMAT = 1
 
 
 def read_extras(model: ModelRef) -> dict[str, dict[str, Any]]:
-    """Return the contents of whichever of the two files the model's run or release holds, by file name."""
+    """Return the contents of whichever of these files the model's run or release holds, by file name."""
     home = model.run.path if model.run else model.folder
-    found = {name: read_record(home / name) for name in (SCHEMA_FILE, CONFIDENCE_FILE) if (home / name).is_file()}
+    names = SCHEMA_FILE, CONFIDENCE_FILE, VERDICT_FILE, FRAME_FILE
+    found = {name: read_record(home / name) for name in names if (home / name).is_file()}
+    if VERDICT_FILE in found:
+        check_format(found[VERDICT_FILE].get("format"), VERDICT_FORMAT, home / VERDICT_FILE)
     if (confidence := found.get(CONFIDENCE_FILE)) is not None:
         check_format(confidence.get("format"), CONFIDENCE_FORMAT, home / CONFIDENCE_FILE)
         for key in ("threshold", "share", "accuracy", "target", "n"):

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from alambique.models.resolve import ModelRef
 from alambique.release.card import model_card
 from alambique.release.checksums import write_checksums
 from alambique.release.contents import Contents, ReleaseOptions
+from alambique.release.extras import read_extras
 from alambique.release.kinds import kind_of
 from alambique.release.planning import decide_contents
 from alambique.runs.gates import write_gates
@@ -22,7 +24,14 @@ from alambique.runs.gates import write_gates
 log = logging.getLogger(__name__)
 
 
-def release(model: ModelRef, out: Path, options: ReleaseOptions, dry_run: bool = False) -> dict[str, Any]:
+def release(
+    model: ModelRef,
+    out: Path,
+    options: ReleaseOptions,
+    dry_run: bool = False,
+    score: Callable[[Path], None] | None = None,
+) -> dict[str, Any]:
+    """Write the release. `score` is given its weights before the card is written, and may add to the run's extras."""
     check_new_folder(out)
     contents, kind = decide_contents(model, options), kind_of(model)
     result = {"name": contents.name, "version": contents.version, "license": contents.licence.id}
@@ -37,8 +46,11 @@ def release(model: ModelRef, out: Path, options: ReleaseOptions, dry_run: bool =
             )
         for problem in contents.problems:
             log.warning("%s.", problem)
+        if score:
+            score(folder)
+            contents = replace(contents, extras=read_extras(model))
         _write_records(contents, folder)
-        (folder / "README.md").write_bytes(model_card(contents, kind.describe(contents)).encode())
+        (folder / "README.md").write_bytes(model_card(contents, kind.describe(contents), folder).encode())
         write_checksums(folder)
     return result | {
         "out": str(out),

@@ -39,7 +39,12 @@ def decide_contents(model: ModelRef, options: ReleaseOptions) -> Contents:
     formats = kind_of(model.check_model()).choose_formats(model, list(dict.fromkeys(options.formats)))
     if options.quants and "gguf" not in formats:
         raise InputError(
-            f"--quant {options.quants[0]} is a type of GGUF, and this release has none. Add --format gguf."
+            f"--quant {options.quants[0]} is a type of GGUF, and this release has none. "
+            + (
+                "A field student has none either: give `distill` --format gguf."
+                if model.reads_fields
+                else "Add --format gguf."
+            )
         )
     quants = choose_quants(model, options.quants) if "gguf" in formats else []
     licence = choose_licence(licensed_folder(model), options.licence, stated_licence(model))
@@ -66,6 +71,7 @@ def decide_contents(model: ModelRef, options: ReleaseOptions) -> Contents:
         scores=model.run.scores() if model.run else [],
         gates=gates,
         extras=read_extras(model),
+        int8=options.int8,
     )
 
 

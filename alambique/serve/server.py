@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 from alambique.backends import llama_server
 from alambique.backends.remote import LOOPBACK
 from alambique.errors import AlambiqueError, InputError
-from alambique.files import read_json
 from alambique.models.resolve import ModelRef, resolve
+from alambique.models.students import stored_plan
 from alambique.runs.signals import on_stop_signals
 from alambique.serve.weights import find_weights, home_of, is_student, prepare
 
@@ -86,7 +86,7 @@ def _serve_student(
 
         model, decider = resolve(spec), None
         frame, config = Frame.load(home_of(spec)), model.folder / "config.json"
-        if config.is_file() and "decision" in read_json(config):
+        if config.is_file() and (model.decides or (model.reads_fields and stored_plan(model).labels)):
             from alambique.decide.model import load_decider
 
             decider = load_decider(model.check_model(), device)

@@ -10,7 +10,7 @@ from alambique import __version__
 from alambique.backends.llama_server import check_gguf, has_chat_template, is_gguf_adapter
 from alambique.digests import is_intact, sealed_file
 from alambique.errors import InputError
-from alambique.files import cache_folder, content_hash, fingerprint, locked, remove_partials
+from alambique.files import cache_folder, content_hash, fingerprint, locked, read_json, remove_partials
 from alambique.formatting import first_few
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
@@ -40,7 +40,9 @@ def is_student(spec: str) -> bool:
     """Say whether `spec` is a run or a release that `distill` made. A GGUF that is named by itself is not."""
     if os.path.isfile(os.path.expanduser(spec)) or spec.endswith(".gguf"):
         return False
-    return any((home_of(spec) / name).is_file() for name in DISTILL_FILES)
+    home = home_of(spec)
+    config = next(filter(Path.is_file, (home / "config.json", home / "model" / "config.json")), None)
+    return any((home / name).is_file() for name in DISTILL_FILES) or bool(config and "student" in read_json(config))
 
 
 def find_weights(spec: str) -> Path | ModelRef:

@@ -1,25 +1,44 @@
-"""Open the run or the release of any student as something that predicts."""
+"""List the kinds of student, and open the run or the release of any of them as something that predicts."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from alambique.backends.answerers import Answerer, Question, open_answerer
+from alambique.backends.answerers import scoring_gguf
+from alambique.models.resolve import ModelRef, resolve
+from alambique.release.extras import CONFIDENCE_FILE, read_extras
 from alambique.runtime.prediction import Prediction, Predictor
-from alambique.task.fields import parse_structure
-from alambique.task.prompts import Prompt
+from alambique.students.asking import asking
+from alambique.students.decider import DecisionStudent
+from alambique.students.fields import FieldsStudent
+from alambique.students.generator import GeneratorStudent
+from alambique.students.protocol import Student
+
+# They propose in this order, the cheapest first. The last opens any model that the others do not.
+STUDENTS: dict[str, Student] = {each.name: each for each in (FieldsStudent(), DecisionStudent(), GeneratorStudent())}
 
 
-class _Answering:
-    def __init__(self, answerer: Answerer) -> None:
-        self._answerer = answerer
+@dataclass(frozen=True)
+class _Thresholded:
+    inner: Predictor
+    threshold: float
 
     def predict(self, inputs: Sequence[str]) -> list[Prediction]:
-        questions = [Question(Prompt((("user", text),), bare=True)) for text in inputs]
-        replies = [reply for _, reply in sorted(self._answerer.answer(questions, 256), key=lambda pair: pair[0])]
-        return [Prediction(parse_structure(reply.text) or reply.text, reply.confidence or 0.0) for reply in replies]
+        return [replace(each, sure=each.confidence >= self.threshold) for each in self.inner.predict(inputs)]
 
 
 @contextmanager
 def open_predictor(spec: str, device: str = "auto") -> Iterator[Predictor]:
-    with closing(open_answerer(spec, None, device)) as answerer:
-        yield _Answering(answerer)
+    """Yield the model as a predictor. Its answers are sure from the threshold that `distill` stored with it."""
+    opened: AbstractContextManager[Predictor]
+    if spec.lower().endswith(".gguf") and not Path(spec).is_dir():
+        served, model = scoring_gguf(Path(spec)), ModelRef(Path(spec).parent)
+        opened = asking(served, bare=not served.chats)
+    else:
+        model = resolve(spec).check_model()
+        opened = next(student for student in STUDENTS.values() if student.owns(model)).open(model, device)
+    threshold = read_extras(model).get(CONFIDENCE_FILE, {}).get("threshold", math.inf)
+    with opened as predictor:
+        yield _Thresholded(predictor, threshold)

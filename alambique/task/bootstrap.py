@@ -29,9 +29,21 @@ def mean_ratio(samples: Sequence[Sample]) -> tuple[float, list[float] | None]:
     return figure, np.quantile(np.mean(resampled, axis=0), [0.025, 0.975]).tolist()
 
 
-def compare(differences: Sequence[Sample], lower_is_better: bool) -> dict[str, Any]:
-    """Return the mean difference, with its 95% interval and a verdict on the first model."""
-    difference, interval = mean_ratio(differences)
+def ratio_difference(ours: Sample, theirs: Sample) -> tuple[float, list[float] | None]:
+    """Return the difference of two metrics on the same items, whose weights may differ, and its 95% interval."""
+    columns = np.stack([*ours, *theirs], axis=1)
+    random, count = np.random.default_rng(0), len(columns)
+    picks = [np.arange(count), *(random.integers(count, size=count) for _ in range(RESAMPLES))]
+    sums = np.array([np.bincount(pick, minlength=count) @ columns for pick in picks])
+    ratios = sums[:, ::2] / np.maximum(sums[:, 1::2], 1e-12)
+    differences = ratios[:, 0] - ratios[:, 1]
+    return float(differences[0]), np.quantile(
+        differences[1:], [0.025, 0.975]
+    ).tolist() if count >= FEWEST_ITEMS else None
+
+
+def compare(difference: float, interval: list[float] | None, lower_is_better: bool) -> dict[str, Any]:
+    """Return a difference and its 95% interval, with a verdict on the first model."""
     if interval is None:
         verdict = "too few items to tell"
     elif interval[0] <= 0 <= interval[1]:
@@ -42,7 +54,7 @@ def compare(differences: Sequence[Sample], lower_is_better: bool) -> dict[str, A
 
 
 def paired_difference(differences: np.ndarray, weights: np.ndarray, lower_is_better: bool) -> dict[str, Any]:
-    return compare([(differences, weights)], lower_is_better)
+    return compare(*mean_ratio([(differences, weights)]), lower_is_better)
 
 
 def wilson_interval(right: int, count: int) -> list[float]:

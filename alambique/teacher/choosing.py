@@ -3,7 +3,6 @@
 Chosen rows are no random sample, so they may only be trained on. Dev and test are split off and answered beforehand.
 """
 
-import json
 import logging
 import random
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from alambique.files import fingerprint
 from alambique.formatting import counted
 from alambique.runtime.prediction import Prediction
 from alambique.task.example import Example
-from alambique.task.metrics import grade
+from alambique.task.metrics import Kind, answer_text, grade
 from alambique.task.split import near_copy_groups
 from alambique.teacher.labeller import NOT_ASKED, Labeller
 from alambique.teacher.prompt import input_of
@@ -97,11 +96,10 @@ def choose_rows(
     return Choice([pool[index] for index in sorted(chosen)], curve, False)
 
 
-def scores_of(predict: Predict, rows: Sequence[Example], kind: str) -> np.ndarray:
+def scores_of(predict: Predict, rows: Sequence[Example], kind: Kind) -> np.ndarray:
     """Return a student's score on each of the answered rows, from 0 to 1."""
-    values = (each.value for each in predict([row.prompt.text for row in rows]))
-    got = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
-    return grade(kind, got, [row.answer or "" for row in rows])[1]
+    got = [answer_text(each.value) for each in predict([row.prompt.text for row in rows])]
+    return grade(kind, got, [row.answer or "" for row in rows]).right
 
 
 def _has_plateaued(scores: list[float]) -> bool:

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from alambique.errors import AlambiqueError, InputError
 from alambique.files import fingerprint, write_text
 from alambique.formatting import counted
 from alambique.task.example import Example, read_rows_by_flag
-from alambique.task.metrics import grade, score_in_words, summarise
+from alambique.task.metrics import Grades, Kind, grade
 from alambique.task.schemas import Schema
 from alambique.task.spec import AnswerShape, Tool
 from alambique.teacher.journal import open_journal
@@ -113,29 +113,27 @@ def check_teacher(labeller: Labeller, examples: Sequence[Example]) -> dict[str, 
     if not pairs:
         return None
     expected = [answer for _, answer in pairs]
-    metric, scores = grade(prompt.shape.kind, [answer for answer, _ in pairs], expected)
-    result = summarise(metric, scores)
-    log.info(
-        "On %s that it was not shown, the teacher scores %s.", counted(len(pairs), "example"), score_in_words(result)
-    )
-    _check_beats_baseline(prompt.shape.kind, scores, expected)
+    grades = grade(prompt.shape.kind, [answer for answer, _ in pairs], expected)
+    result = asdict(grades.score())
+    log.info("On %s that it was not shown, the teacher scores %s.", counted(len(pairs), "example"), grades.score())
+    _check_beats_baseline(prompt.shape.kind, grades, expected)
     if result["score"] < 0.5:
         log.warning("A student will learn those errors. A larger teacher or a clearer --system may do better.")
     return result | {"shown": len(shown)}
 
 
-def _check_beats_baseline(kind: str, scores: np.ndarray, expected: list[str]) -> None:
+def _check_beats_baseline(kind: Kind, grades: Grades, expected: list[str]) -> None:
     commonest, count = Counter(expected).most_common(1)[0]
     if len(expected) < FEWEST_TO_JUDGE or count < 2:
         return
-    metric, baseline = grade(kind, [commonest] * len(expected), expected)
+    baseline = grade(kind, [commonest] * len(expected), expected)
     # Where one answer dominates, a teacher that finds the rare ones is of use though it scores under the baseline.
     is_common = np.array([answer == commonest for answer in expected])
-    finds_both = all(scores[rows].mean() > 0.5 for rows in (is_common, ~is_common) if rows.any())
-    if scores.mean() < baseline.mean() and not finds_both:
+    finds_both = all(grades.right[rows].mean() > 0.5 for rows in (is_common, ~is_common) if rows.any())
+    if grades.mean < baseline.mean and not finds_both:
         raise AlambiqueError(
             f"the teacher does worse on your examples than the baseline of always answering {commonest!r:.60}, which "
-            f"scores {score_in_words(summarise(metric, baseline))}, so the other rows were not asked about. "
+            f"scores {baseline.score()}, so the other rows were not asked about. "
             "Explain the task with --system, or choose a larger teacher."
         )
 

@@ -174,7 +174,7 @@ class _Writer:
             if reading is NOT_ASKED:
                 continue
             self.requests += 1
-            if reading.fault or grade(self._kind, [reading.answer], [draft.answer])[1][0] < AGREEMENT:
+            if reading.fault or grade(self._kind, [reading.answer], [draft.answer]).right[0] < AGREEMENT:
                 self.dropped["not confirmed"] += 1
             else:
                 self.kept.append(replace(row, answer=reading.answer))

@@ -27,8 +27,10 @@ def test_the_demo_goes_all_the_way_without_a_network_by_commands_that_can_be_rep
     assert task["n"] == demo.TASK_TEST_ROWS and len(task["answers"]) == demo.TASK_SHOWN
     assert all(answer["input"] not in seen for answer in task["answers"])
     printed = [shlex.split(line)[2:] for line in done.err.splitlines() if line.startswith("$ alambique train")]
-    assert len(printed) == 4 and all("already ended" in alambique(*command).err for command in printed)
-    assert all(command[-2:] == ["--device", "cpu"] for command in printed)
+    assert (
+        all("already ended" in alambique(*command).err for command in printed[:3]) and printed[3][1] == "field-linear"
+    )
+    assert all(command[command.index("--device") + 1] == "cpu" for command in printed) and task["score"] > 0.8
     assert "other --data or --minutes" in refused("demo", "--out", out)
 
 

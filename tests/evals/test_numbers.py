@@ -2,14 +2,11 @@
 
 from fractions import Fraction
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sacrebleu import sentence_chrf
 
 from alambique.task.matching import MATCHES
-from alambique.task.metrics import confident_share, grade
 from alambique.task.numbers import final_number
 
 
@@ -53,20 +50,3 @@ def test_any_grouping_of_thousands_reads_back(number, separator, form):
 @given(st.text(r"0123456789.,/{}\ $%-e^#boxedfrac", max_size=40))
 def test_no_reply_raises(reply):
     assert all(isinstance(value, Fraction) for value in final_number(reply))
-
-
-def test_free_text_is_graded_by_sacrebleu_s_chrf():
-    metric, scores = grade("text", ["O pedido saiu ontem.", None], ["O seu pedido saiu hoje.", "Bom dia."])
-    assert metric == "chrf" and scores.tolist() == [
-        pytest.approx(sentence_chrf("O pedido saiu ontem.", ["O seu pedido saiu hoje."]).score / 100),
-        0,
-    ]
-
-
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 9)), min_size=1, max_size=40), st.sampled_from([0.5, 0.8, 1]))
-def test_the_threshold_takes_as_many_rows_as_can_reach_the_target(rows, target):
-    right, confidence = np.array(rows, float).T
-    taken = [right[confidence >= threshold] for threshold in set(confidence)]
-    most = max((len(each) for each in taken if each.mean() >= target), default=0)
-    found = confident_share(right, confidence, target)
-    assert (found and (confidence >= found["threshold"]).sum()) == (most if most >= 5 else None)

@@ -137,6 +137,9 @@ def likely_texts(row: Mapping[str, Any]) -> list[str]:
     return sorted((name for name in possible_texts(row) if has_words(row[name])), key=lambda name: -len(row[name]))
 
 
+OWN_ROLES = ("answerorigin", "answerspans")  # Alambique writes these columns, so they need no mention.
+
+
 class Usage:
     """Records which column took which role, over the rows that were read, so that the others can be named."""
 
@@ -155,7 +158,7 @@ class Usage:
         return [name for name in self._seen if name not in self.roles and field_key(name) not in parts]
 
     def __str__(self) -> str:
-        used = ", ".join(f"{role}={name.strip():.40}" for name, role in self.roles.items())
+        used = ", ".join(f"{role}={name.strip():.40}" for name, role in self.roles.items() if role not in OWN_ROLES)
         unused = first_few([f"{name.strip():.40}" for name in self.unused], 40)
         return f"{used or 'none'}{f'; unused: {unused}' if unused else ''}"
 
@@ -173,6 +176,6 @@ class Usage:
     def report(self, place: str, named: Named | None) -> None:
         """Check the named columns, and log the roles unless every column is called after its own."""
         self.check(place, named)
-        if self.unused or any(field_key(name) not in (role, "state") for name, role in self.roles.items()):
+        if self.unused or any(field_key(name) not in (role, "state", "text") for name, role in self.roles.items()):
             shown = os.path.relpath(place) if os.path.isabs(place) and place.startswith(os.getcwd()) else place
             log.info("Columns of %s: %s.", shown, self)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from alambique.backends.answerers import Answerer, Question, served_replies
+from alambique.backends.answerers import Answerer, Question, local_answerer, local_model, served_replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.reply import Reply
 from alambique.config.schema import ExamSpec
@@ -18,7 +18,7 @@ from alambique.evals.tasks.answer_rows import Item, read_items
 from alambique.evals.tasks.shots import FEWER_SHOTS, draw_shots, fit_shots
 from alambique.files import fingerprint
 from alambique.task.matching import FINAL, MATCHES, can_match, likeliest_match
-from alambique.task.metrics import chrf_of
+from alambique.task.metrics import chrf_of, grade, metric_for
 from alambique.task.prompts import Prompt, encode_prompt, in_template
 
 REASONING_TOKENS = 256
@@ -48,6 +48,8 @@ def answers_exam(task: ExamSpec) -> Exam:
         return ids if len(ids) + len(encoder.vocabulary.encode(needed)) <= loaded.context else None
 
     def score(loaded: LoadedModel) -> Scores:
+        if loaded.model.reads_fields:
+            return score_served(local_answerer(loaded.model, loaded.device_name))
         vocabulary = loaded.model.vocabulary
         encoder = AnswerEncoder(vocabulary)
         laid = [fit_shots(shots_for(i), partial(lay_out, loaded, encoder, item)) for i, item in enumerate(items)]
@@ -69,7 +71,7 @@ def answers_exam(task: ExamSpec) -> Exam:
         longest = max(len(answer.encode()) for item in items for answer in item.answers)
         replies = served_replies(served, questions, task.max_tokens or max(SERVED_TOKENS, longest + 16))
         refused = {REFUSED: sum(bool(reply.refusal) for reply in replies.values())}
-        return graded(replies, one_paragraph and not served.chats, refused)
+        return graded(replies, one_paragraph and not served.chats and not local_model(served), refused)
 
     def graded(replies: dict[int, Reply], rambles: bool, remarks: dict[str, int]) -> Scores:
         right, predictions = np.full(len(items), np.nan), []
@@ -82,6 +84,8 @@ def answers_exam(task: ExamSpec) -> Exam:
         figures: dict[str, Any] = {"match": match, "shots": task.shots or 0}
         if match == "exact" and predictions:
             figures["chrf"] = float(np.mean(chrf_of([p.got for p in predictions], [p.expected for p in predictions])))
+        if match == "json" and predictions and metric_for("json", [item.answers[0] for item in pool]) == "f1":
+            figures["f1"] = grade("json", [p.got for p in predictions], [p.expected for p in predictions], "f1").mean
         remarks[CUT_SHORT] = sum(not reply.ended for reply in replies.values())
         return Scores(right, figures=figures, remarks=remarks, predictions=predictions)
 

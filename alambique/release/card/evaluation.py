@@ -1,13 +1,16 @@
 """Write the sections of a card that say how the model was judged: scores, gates and the confidence threshold."""
 
+from pathlib import Path
 from typing import Any
 
 from alambique.evals import wording
+from alambique.files import sha256_file
 from alambique.release.card.escaping import text
 from alambique.release.contents import Contents
-from alambique.release.extras import CONFIDENCE_FILE
+from alambique.release.extras import CONFIDENCE_FILE, VERDICT_FILE
 from alambique.runs.folder import Summary
 from alambique.runs.gates import Verdict, objections, outcome, shown_value
+from alambique.task.metrics import Score, in_words
 
 
 def forced_warning(contents: Contents) -> list[str]:
@@ -17,17 +20,53 @@ def forced_warning(contents: Contents) -> list[str]:
     return [f"**Released with `--force`: {text('; '.join(failed))}.**"] if failed else []
 
 
-def confidence_section(contents: Contents, definition: str) -> list[str]:
-    if (found := contents.extras.get(CONFIDENCE_FILE)) is None:
+def verdict_section(contents: Contents, folder: Path) -> list[str]:
+    """Return what `distill` found on its test rows, and of which file."""
+    if (verdict := contents.extras.get(VERDICT_FILE)) is None:
         return []
-    measured = (
-        f"Answers with a confidence of at least **{found['threshold']:.6g}** made up {found['share']:.1%} of "
-        f"{found['n']:,} rows, and {found['accuracy']:.1%} of them were right, where the teacher has "
-        f"{found['target']:.1%}. Pass the other rows on to a larger model."
-        if found["share"]
-        else f"On {found['n']:,} rows, no threshold matched the teacher's accuracy of {found['target']:.1%}."
+    student, teacher, metric = verdict["student"], verdict["teacher"], verdict["student"]["metric"]
+    rows = [("This student", str(Score.of(student)))]
+    rows += (
+        [(f"Its teacher, {teacher['name']}", str(Score.of(teacher)))]
+        if teacher and teacher["score"] is not None
+        else []
     )
-    return ["## When to trust an answer", f"An answer's confidence is {definition}. {measured}"]
+    rows += [(each["name"].capitalize(), in_words(metric, each["score"])) for each in verdict["baselines"]]
+    file = folder / student["file"]
+    if not student["file_scored"]:
+        scored = "**The GGUF itself was not scored**, since llama.cpp was not installed. These are its weights' scores."
+    elif file.is_file() and sha256_file(file) == student["sha256"]:
+        scored = f"The file that was scored is {text(student['file'])}."
+    else:
+        scored = f"**These are the scores of another export**, {text(student['file'])}, and this one was not scored."
+    judged = (
+        "It was judged good enough." if verdict["good_enough"] else f"**It is not good enough: {verdict['reason']}.**"
+    )
+    parts = [
+        "## Test score",
+        judged,
+        _table("|Score (95% interval)", rows),
+        f"{wording.scored_against(verdict)} {scored}",
+    ]
+    if teacher:
+        terms = f"declares the licence {text(teacher['licence'])}" if teacher["licence"] else "declares no licence here"
+        parts.append(
+            f"It learned from the answers of {text(teacher['name'])}, which {terms}. Some terms restrict what a "
+            "model's answers may be used to train, so check them before you share this one."
+        )
+    return parts
+
+
+def confidence_section(contents: Contents, definition: str) -> list[str]:
+    found, verdict = contents.extras.get(CONFIDENCE_FILE), contents.extras.get(VERDICT_FILE)
+    if not (found or verdict):
+        return []
+    metric, target = (verdict["student"]["metric"], verdict["accuracy"]) if verdict else ("accuracy", None)
+    measured = wording.trust_in_words(found, metric, target)
+    chosen = " The threshold was chosen on dev rows, and these figures are from the test rows." * bool(
+        found and verdict
+    )
+    return ["## When to trust an answer", f"An answer's confidence is {definition}. {measured}{chosen}"]
 
 
 def gate_section(gates: list[Verdict]) -> list[str]:

@@ -1,12 +1,19 @@
 """Put a card together from its front matter, the sections that every model has, and those of its kind."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from alambique.release.card.escaping import paragraphs, text
-from alambique.release.card.evaluation import confidence_section, forced_warning, gate_section, score_section
+from alambique.release.card.evaluation import (
+    confidence_section,
+    forced_warning,
+    gate_section,
+    score_section,
+    verdict_section,
+)
 from alambique.release.card.provenance import credit, training_section
 from alambique.release.contents import Contents
 
@@ -24,13 +31,14 @@ class Description:
     usage: list[str]
 
 
-def model_card(contents: Contents, description: Description) -> str:
+def model_card(contents: Contents, description: Description, folder: Path) -> str:
     sections = [
         f"---\n{yaml.safe_dump(_metadata(contents, description), allow_unicode=True, sort_keys=False)}---",
         f"# {contents.name} {contents.version}",
         *paragraphs(contents.description),
         _introduction(contents, description.noun),
         *forced_warning(contents),
+        *verdict_section(contents, folder),
         *description.figures,
         *score_section(contents.scores, contents.summary),
         *confidence_section(contents, description.confidence),
@@ -66,7 +74,7 @@ def _introduction(contents: Contents, noun: str) -> str:
     elif not summary:
         what = f"The weights of {text(model.name)}, converted"
     else:
-        origin = f"tuned from {text(base.name)}" if base else "trained from random weights"
+        origin = f"tuned from {text(base.name)}" if base else "trained from nothing but its corpus"
         what = f"A {noun} of {summary['parameters']:,} parameters, {origin}"
     teacher = (
         f" It was distilled from a teacher model named {text(summary['teacher'])}." if summary.get("teacher") else ""

@@ -25,9 +25,11 @@ def training_section(contents: Contents, context: int | None) -> list[str]:
         "Corpus version": text(recipe.data.version or "not stated"),
         "Corpus fingerprint": f"`{summary['fingerprints']['data']}`",
         "Trained for": f"{summary['steps']:,} steps, {summary['tokens']:,} tokens{kept}",
-        "Context": f"{context:,} tokens",
+        "Context": f"{context or 0:,} tokens",
         "Optimizer": f"{', '.join(rates)}; {recipe.schedule.name} schedule",
     }
+    left_out = ["Context"] * (not context) + ["Trained for", "Optimizer"] * (not recipe.takes_steps)
+    facts = {key: value for key, value in facts.items() if key not in left_out}
     if distill := recipe.distill:
         named = f"{text(summary['teacher'])} at `{summary['fingerprints']['teacher']}`"
         facts["Teacher"] = named if distill.teacher else "probabilities stored with the corpus"
@@ -56,13 +58,15 @@ def credit(contents: Contents) -> str:
         )
     elif contents.recipe and contents.recipe.lora:
         change = f"low-rank updates (rank {contents.recipe.lora.rank}) were trained and merged into it"
+    elif model.reads_fields:
+        change = "its vocabulary and layers may be cut, and heads were trained on it"
     elif contents.summary:
         change = "every weight was trained further"
     else:
         change = text(base.change[:1].lower() + base.change[1:].removesuffix("."))
     if contents.quants:
         change += f", and the GGUF weights are stored as {' and '.join(quant.upper() for quant in contents.quants)}"
-    change += ", and the ONNX file is stored in int8" if "onnx" in contents.formats else ""
+    change += ", and the ONNX file is stored in int8" if "onnx" in contents.formats and contents.int8 else ""
     notice = " Its NOTICE is passed on." if contents.licence.notice else ""
     if adapted := base.adapted_vocabulary:
         source = f"{text(adapted.get('base'))} at revision {text(adapted.get('revision'))}"

@@ -90,7 +90,7 @@ class Agreement(NamedTuple):
     rows: int
 
 
-def write_runnable(model: ModelRef, folder: Path) -> Agreement | None:
+def write_runnable(model: ModelRef, folder: Path, int8: bool = True) -> Agreement | None:
     """Only a run has decisions to compare the two on."""
     write_json(folder / "config.json", {key: value for key, value in model.config.items() if key != "_name_or_path"})
     model.vocabulary.save(folder)
@@ -99,7 +99,7 @@ def write_runnable(model: ModelRef, folder: Path) -> Agreement | None:
     rows = first_rows(read_decisions(str(file)), layout, CHECKED_TOKENS) if file and file.exists() else []
     exact = list(score_rows(Decider(layout, partial(encode, encoder)), rows))
     log.info("Exporting to ONNX.")
-    write_onnx(encoder, folder / ONNX_FILE)
+    write_onnx(encoder, folder / ONNX_FILE, int8)
     shutil.copyfile(portable.__file__, folder / RUNNER)
     rounded = score_rows(portable.load(folder), rows)
     same = [
@@ -107,7 +107,7 @@ def write_runnable(model: ModelRef, folder: Path) -> Agreement | None:
         for a, b in zip(exact, rounded, strict=True)
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     ]
-    if not same:
+    if not (same and int8):
         return None
     found = Agreement(int(sum(same)), len(same))
     if found.same < WANTED_AGREEMENT * found.rows:

@@ -1,33 +1,19 @@
-"""Layers that exist to be exported: int8 weights, and products that onnxruntime computes in int8.
-
-Encoders keep a few channels and a few tokens hundreds of times larger than the rest, and onnxruntime rounds a whole
-input with one scale, which leaves ModernBERT's vectors mostly noise. So inputs and weights are turned by a Hadamard
-matrix, which spreads the large channels and leaves the product as it was (QuaRot, arXiv 2404.00456), and an input that
-no norm has levelled is scaled token by token. Neither needs calibration data.
-"""
-
-import math
+"""Layers that exist to be exported: int8 weights, rounded as in fields/graph.py, and products in int8."""
 
 import torch
 from torch import Tensor, nn
 
-BLOCK = 32  # channels turned together; the turn costs BLOCK / outputs of the product
-
-
-def hadamard(size: int) -> Tensor:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / math.sqrt(size)
+from alambique.fields.graph import rounded_rows, turning
 
 
 def _turned(values: Tensor, turn: Tensor) -> Tensor:
     return (values.reshape(-1, len(turn)) @ turn).reshape(values.shape)
 
 
-def _rounded(rows: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
-    scales = reach.clamp(min=1e-12) / 127
-    return (rows / scales[:, None]).round().to(torch.int8), scales
+def _rounded(rows: Tensor, for_product: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the matrix that turns the rows, the turned rows in int8, and their scales."""
+    weight, scales = rounded_rows(rows.detach().numpy(), for_product)
+    return torch.from_numpy(turning(rows.shape[1])), torch.from_numpy(weight), torch.from_numpy(scales)
 
 
 class Int8Linear(nn.Module):
@@ -37,11 +23,8 @@ class Int8Linear(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.register_buffer("turn", hadamard(math.gcd(BLOCK, layer.in_features)))
-        rows = _turned(layer.weight.detach(), self.turn)
-        # Without VNNI, x86 adds two neighbouring products in 16 bits. Weights whose sum is within 127 cannot overflow.
-        neighbours = rows[:, : layer.in_features // 2 * 2].unflatten(1, (-1, 2)).sum(2)
-        weight, scales = _rounded(rows, torch.cat([rows, neighbours], 1).abs().amax(1))
+        turn, weight, scales = _rounded(layer.weight, for_product=True)
+        self.register_buffer("turn", turn)
         self.register_buffer("weight", weight.T.contiguous())
         self.register_buffer("scales", scales)
         self.bias = layer.bias
@@ -73,9 +56,8 @@ class Int8Embedding(nn.Module):
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.register_buffer("turn", hadamard(math.gcd(BLOCK, table.shape[1])))
-        rows = _turned(table.detach(), self.turn)
-        weight, scales = _rounded(rows, rows.abs().amax(1))
+        turn, weight, scales = _rounded(table, for_product=False)
+        self.register_buffer("turn", turn)
         self.register_buffer("weight", weight)
         self.register_buffer("scales", scales[:, None])
 

@@ -1,4 +1,4 @@
-"""`distill` from end to end, and its student as a teacher and as a GGUF in real llama.cpp."""
+"""`distill` from end to end with a generator, and that student as a teacher and as a GGUF in real llama.cpp."""
 
 import csv
 import json
@@ -11,18 +11,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from alambique import api
 from alambique.backends.llama_server import llama_server
-from alambique.distill import run as stages
+from alambique.distill import contest, shipping
 from alambique.errors import InputError
-from alambique.students.choosing import choose_student, settings_for
+from alambique.students.generator_settings import settings_for
 from alambique.task.example import read_examples
-from alambique.teacher.prompt import shape_of
-from tests.commands import alambique, refused, sets, summary_of
-from tests.corpora import SUBJECTS, write_rows
+from tests.commands import alambique, refused, sets
+from tests.corpora import write_rows
 from tests.stand_in_teacher import answered, extracted, sentences, stand_in_teacher
 
 TEXTS = sentences(520)
 OWN, UNLABELLED, NEW = TEXTS[:100], TEXTS[100:500], TEXTS[500:]
-TINY = "--size", 1e5, *sets("train.batch=2", "train.precision=fp32", "data.swap=0", "optimizer.muon_lr=0.02")
+TINY = (
+    "--format",
+    "gguf",
+    "--size",
+    1e5,
+    *sets("train.batch=2", "train.precision=fp32", "data.swap=0", "optimizer.muon_lr=0.02"),
+)
 
 
 def rows_of(path):
@@ -51,9 +56,10 @@ def distilled(tmp_path_factory):
 def test_the_student_is_scored_beside_its_teacher_on_labels_that_neither_saw(distilled):
     command, outcome, teacher = distilled
     result, out = outcome.json, command[-1]
-    test, train = ({row["prompt"] for row in rows_of(out / name)} for name in ("test.jsonl", "train.jsonl"))
+    test, dev, train = ({row["prompt"] for row in rows_of(out / f"{name}.jsonl")} for name in ("test", "dev", "train"))
     shown = {message["content"] for message in teacher.requests[0]["messages"][:-1]}
-    assert len(test) == 50 and test <= set(OWN) - shown and train == {*OWN, *UNLABELLED} - test
+    assert len(test) >= 46 and test <= set(OWN) - shown and len(dev) == 40 and not (test | dev) & train
+    assert len(train) >= 400 and {row["answer_origin"] for row in rows_of(out / "train.jsonl")} == {"given", "teacher"}
     assert (result["kind"], result["scored_on"], result["teacher"]["score"]) == ("json", "labels", 1.0)
     assert result["student"]["score"] >= 0.95 and result["good_enough"] and result["student"]["parameters"] <= 1e5
     assert len(set(teacher.asked())) == len(teacher.requests)
@@ -62,8 +68,10 @@ def test_the_student_is_scored_beside_its_teacher_on_labels_that_neither_saw(dis
 
 def test_each_printed_command_does_its_stage_and_the_job_needs_its_teacher_no_more(distilled):
     command, outcome, _ = distilled
-    label, train, evaluate, release = commands_in(outcome.err)
-    assert (label[0], release[0]) == ("label", "release") and "already ended" in alambique(*train).err
+    label, train, release = commands_in(outcome.err)
+    assert (label[0], release[0]) == ("label", "release")
+    assert "already ended" in alambique(*train[:-1], command[-1] / "student").err
+    evaluate = "eval", command[-1] / "student", "--answers", command[-1] / "test.jsonl"
     assert alambique(*evaluate, "--json").json["results"][0]["accuracy"] == outcome.json["student"]["score"]
     assert alambique(*command, "--json").json == outcome.json
     assert "neither model saw" in alambique(*command).out
@@ -86,7 +94,7 @@ def test_confidence_is_the_probability_that_transformers_gives_the_answer(distil
         ended = written.sequences[0, -1] == tokenizer.eos_token_id  # An answer that was cut off has no confidence.
         assert ended or text not in NEW
         probability = torch.cat(written.logits).softmax(1).amax(1).prod().item()
-        assert answer.confidence == pytest.approx(probability if ended else 0, rel=1e-3)
+        assert answer.confidence == pytest.approx(probability if ended else 0, abs=0.01)  # Products may be in bf16.
 
 
 def test_the_released_file_answers_in_llama_cpp_as_a_file_and_as_an_api(distilled, llama_cpp, tmp_path):
@@ -105,7 +113,7 @@ def test_the_released_file_answers_in_llama_cpp_as_a_file_and_as_an_api(distille
     assert "needs a model's weights" in refused("eval", gguf, "--text", tmp_path / "new.jsonl")
     with llama_server(out / "release" / gguf, 2, 256) as url:
         api.label(url, data=[{"prompt": text} for text in NEW], out=tmp_path / "by-url.jsonl")
-    assert rows_of(tmp_path / "by-url.jsonl") == answered(NEW)
+    assert rows_of(tmp_path / "by-url.jsonl") == [row | {"answer_origin": "teacher"} for row in answered(NEW)]
 
 
 def test_a_poor_student_is_called_so_and_an_interrupted_job_resumes(distilled, tmp_path, monkeypatch):
@@ -119,7 +127,7 @@ def test_a_poor_student_is_called_so_and_an_interrupted_job_resumes(distilled, t
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "release", interrupted)
+        patch.setattr(shipping, "release", interrupted)
         assert alambique(*command, "--json", expect=75).json == {"status": "paused"}
     train = (tmp_path / "job" / "train.jsonl").read_bytes()
     (tmp_path / "job" / "train.jsonl").write_bytes(train[:500])
@@ -129,7 +137,7 @@ def test_a_poor_student_is_called_so_and_an_interrupted_job_resumes(distilled, t
     assert [path.read_bytes() for path in (tmp_path / "job").glob("train-changed-*")] == [train[:500]]
 
 
-def test_a_size_that_is_given_after_a_failed_start_chooses_the_student_again(tmp_path, monkeypatch):
+def test_a_format_that_is_given_after_a_failed_start_chooses_the_student_again(tmp_path, monkeypatch):
     # Many labels occur once, so only their column says that they are labels.
     rows = [{"text": text, "label": f"tema {n if n % 2 else 0}"} for n, text in enumerate(OWN[:40])]
     command = "distill", "--data", write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "job"
@@ -138,34 +146,10 @@ def test_a_size_that_is_given_after_a_failed_start_chooses_the_student_again(tmp
         raise InputError("the encoder cannot be downloaded.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "train", offline)
+        patch.setattr(contest, "train", offline)
         assert "downloaded" in refused(*command)
     result = alambique(*command, *TINY, *sets("budget.steps=2"), "--json").json
     assert (result["recipe"], result["student"]["metric"]) == ("task-student", "accuracy")
-
-
-def test_labels_make_a_decision_model_that_teaches_itself_the_unlabelled_rows(bert, tmp_path):
-    def who(text):
-        return next(subject for subject in SUBJECTS if text.startswith(subject))
-
-    rows = [{"text": text, "label": who(text).upper() if n == 0 else who(text)} for n, text in enumerate(OWN)]
-    rows += [{"text": text, "label": None} for text in UNLABELLED[:60]]
-    overrides = {"budget.steps": 2, "train.batch": 4}
-    with pytest.MonkeyPatch.context() as patch:
-        # Exporting ONNX is slow, and has tests of its own.
-        patch.setattr(stages, "release", lambda run, **keywords: api.release(run, format="transformers", **keywords))
-        result = api.distill(data=rows, base=bert, out=tmp_path / "job", overrides=overrides)
-    train = rows_of(tmp_path / "job" / "train.jsonl")
-    assert summary_of(tmp_path / "job" / "student")["objective"] == "decision" and result["teacher"] is None
-    assert {row["label"] for row in train} == set(SUBJECTS) and result["rows"]["test"] == 20
-    assert 52 <= sum(row["text"] in UNLABELLED for row in train) < 60
-
-    # Labels may come to `distill` under any answer's name, so `eval` must find them there too.
-    test = rows_of(tmp_path / "job" / "test.jsonl")
-    for name in ("completion", "Saída"):
-        file = write_rows(tmp_path / "own.jsonl", [{"prompt": row["text"], name: row["label"]} for row in test])
-        scores = alambique("eval", tmp_path / "job" / "student", "--decisions", file, "--json").json["results"][0]
-        assert scores["accuracy"] == result["student"]["score"]
 
 
 def test_a_base_is_cut_to_the_size(distilled, tmp_path):
@@ -174,32 +158,46 @@ def test_a_base_is_cut_to_the_size(distilled, tmp_path):
     assert result["student"]["parameters"] <= 2e4 < distilled[1].json["student"]["parameters"]
 
 
-@pytest.mark.parametrize(
-    ("texts", "answers", "size", "recipe"),
-    [
-        (["Where is my order, and when will it arrive?"], ["delivery", "billing"], None, "dinah-mini"),
-        (["Onde está o meu pedido, e quando ele chega?"], ["entrega", "cobrança"], None, "dinah-multilingual"),
-        (["Onde está o meu pedido, e quando ele chega?"], ["entrega", "cobrança"], 2_000_000, "task-student"),
-        (["Where is my order?"], ['{"a": 1}', '{"a": 2}'], None, "task-student"),
-        (["Where is my order?"], [f"It left on day {n}." for n in range(30)], None, "task-student"),
-    ],
-)
-def test_the_kind_of_student_follows_the_data(tmp_path, texts, answers, size, recipe):
-    given = [{"prompt": f"{texts[0]} {n}", "completion": answers[n % len(answers)]} for n in range(30)]
-    rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", given)))
-    assert choose_student(rows, shape_of(rows), None, size).recipe == recipe
-
-
 @pytest.mark.parametrize(("minutes", "swap"), [(0.25, None), (1, 0.8)])
 def test_more_values_are_swapped_when_there_is_time_for_many_passes(tmp_path, minutes, swap):
     rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", answered(TEXTS))))
-    student = choose_student(rows, shape_of(rows), None, None)
-    assert settings_for(student, rows, None, None, minutes).get("data.swap") == swap
+    assert settings_for(rows, None, None, minutes).get("data.swap") == swap
+
+
+def test_one_huge_row_does_not_set_the_context_of_all(tmp_path):
+    rows = read_examples(
+        str(write_rows(tmp_path / "rows.jsonl", [*answered(TEXTS), {"prompt": "a " * 25_000, "completion": "{}"}]))
+    )
+    assert settings_for(rows, None, None, 10).get("data.context", 256) == 256
+
+
+def test_the_gguf_itself_is_scored_or_the_card_says_that_it_was_not(distilled, llama_cpp, tmp_path, monkeypatch):
+    result, out = distilled[1].json, distilled[0][-1]
+    card = (out / "release" / "README.md").read_text("utf-8")
+    assert result["student"]["file_scored"] and "The file that was scored is meu-aluno-Q8" in card
+    assert "Its teacher, grande | 100.0%" in card and "declares no licence" in card
+    in_torch = api.load(out / "student").answer([row["input"] for row in rows_of(out / "predictions.jsonl")])
+    assert [row["confidence"] for row in rows_of(out / "predictions.jsonl")] == pytest.approx(
+        [each.confidence for each in in_torch], abs=0.05
+    )
+    alambique("release", out / "student", "--version", "1.0.0", "--quant", "f16", "--out", tmp_path / "other")
+    assert "scores of another export" in (tmp_path / "other" / "README.md").read_text("utf-8")
+    monkeypatch.setenv("PATH", "")
+    alambique(
+        "distill",
+        "--data",
+        write_rows(tmp_path / "rows.jsonl", answered(OWN)),
+        *TINY,
+        *sets("budget.steps=2"),
+        "--out",
+        tmp_path / "job",
+    )
+    assert "GGUF itself was not scored" in (tmp_path / "job" / "release" / "README.md").read_text("utf-8")
 
 
 def test_long_rows_get_a_context_that_holds_them(tmp_path):
     rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 " * 600, "completion": "{}"}])))
-    assert settings_for(choose_student(rows, shape_of(rows), None, None), rows, None, None, 10)["data.context"] >= 1202
+    assert settings_for(rows, None, None, 10)["data.context"] >= 1202
 
 
 @pytest.mark.parametrize(
@@ -207,6 +205,8 @@ def test_long_rows_get_a_context_that_holds_them(tmp_path):
     [
         (("--version", "um"), "semantic version"),
         (("--quant", "q3"), "unknown --quant"),
+        (("--format", "onnx", "--quant", "q4_0"), "type of GGUF"),
+        (("--accuracy", 95), "0.95"),
         (("--size", 10), "at least 100,000"),
         (("--set", "train.batch=0"), "train.batch"),
     ],

@@ -1,86 +1,38 @@
-"""Choose a student's kind, shape and settings from the task's rows and the minutes that there are."""
+"""Choose a generator's shape and settings from the task's rows and the minutes that there are."""
 
 import heapq
 import math
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from alambique.config.loading import read_table
-from alambique.errors import InputError
 from alambique.models.resolve import ModelRef
 from alambique.recipes.builtin import builtin_file
 from alambique.shrink.shapes import BLOCK, Shape
+from alambique.students.field_settings import check_size
+from alambique.students.protocol import Settings
 from alambique.task.example import Example
-from alambique.task.spec import AnswerShape
 
-ENCODERS = {"dinah-mini": 23_000_000, "dinah-multilingual": 118_000_000}  # These are their parameters.
-SMALLEST, LARGEST_DEFAULT = 100_000, 10_000_000
+RECIPE = "task-student"
+LARGEST_DEFAULT = 10_000_000
 # A larger student and a larger batch are worth their slower steps only when there is the time for them.
 PARAMETERS_AT_TEN_MINUTES, BATCH_AT_TEN_MINUTES, GROWTH = 1_050_000, 4.5, 0.27
 SMALLEST_DEFAULT = 620_000
 CHARS_PER_TOKEN = 2  # A task's tokenizer gives each space a token of its own.
 TOKEN = re.compile(r"[A-Za-z]{1,3}|.", re.DOTALL)
-MAX_CONTEXT = 8192
+MAX_CONTEXT, OUTLIER = 8192, 3
 # Past these, a student only learns its rows by heart.
-MOST_PASSES = {"decision": 12, "fresh": 150, "pretrained": 12}
-FEWEST_STEPS = {"decision": 200, "fresh": 1500, "pretrained": 200}
+MOST_PASSES = {"fresh": 150, "pretrained": 12}
+FEWEST_STEPS = {"fresh": 1500, "pretrained": 200}
 MOST_STEPS_A_MINUTE = 2000
 # Swapping more values slows the first passes over the rows, and repays that from about 25 passes on.
 MORE_SWAPS, ROWS_A_MINUTE_FOR_MORE_SWAPS = 0.8, 1000
 SMALL_BASE = 30_000_000
 
-Settings = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Student:
-    recipe: str
-    decides: bool
-
-
-def choose_student(rows: Sequence[Example], shape: AnswerShape, base: ModelRef | None, size: int | None) -> Student:
-    """Return a decision model for labels, unless --base or --size rules that out, and otherwise a generator."""
-    if base and is_encoder(base):
-        if shape.kind != "label":
-            raise InputError(
-                f"--base {base.name} is an encoder, which picks a label, and these answers are not labels."
-            )
-        if size:
-            raise InputError(f"--size cuts a language model, and {base.name} is an encoder. Leave one of them out.")
-        return Student("dinah-mini", True)
-    if shape.kind == "label" and not base:
-        recipe = "dinah-mini" if _is_english(rows) else "dinah-multilingual"
-        if not size or size >= ENCODERS[recipe]:
-            return Student(recipe, True)
-    return Student("task-student", False)
-
-
-def is_encoder(model: ModelRef) -> bool:
-    names = model.config.get("architectures") or ["CausalLM"]
-    return model.decides or not any(str(name).endswith(("CausalLM", "LMHeadModel", "Generation")) for name in names)
-
-
-def _is_english(rows: Sequence[Example]) -> bool:
-    """Say whether nearly all of the text is English. Rows are joined, since one short row says little."""
-    import py3langid
-
-    texts = [row.prompt.text[:300] for row in rows[:: 1 + len(rows) // 400]]
-    found = Counter(py3langid.classify(" ".join(texts[start : start + 5]))[0] for start in range(0, len(texts), 5))
-    return found["en"] >= 0.9 * found.total()
-
-
-def settings_for(
-    student: Student, rows: Sequence[Example], base: ModelRef | None, size: int | None, minutes: float
-) -> Settings:
+def settings_for(rows: Sequence[Example], base: ModelRef | None, size: int | None, minutes: float) -> Settings:
     """Return the recipe keys that fit the student to these rows. `minutes` is the whole job's, and sets its size."""
-    recipe = read_table(builtin_file(student.recipe))
-    if student.decides:
-        # A step encodes every label once, and enough rows should share that cost.
-        batch = max(recipe["train"]["batch"], min(len({row.answer for row in rows}) // 2, len(rows) // 100))
-        return {"train.batch": batch, "budget.steps": _steps("decision", len(rows) / batch)}
+    recipe = read_table(builtin_file(RECIPE))
     lengths = [(len(row.prompt.text) + len(row.answer or "")) / CHARS_PER_TOKEN + 2 for row in rows]
     usual = recipe["data"]["context"]
     context = min(usual * math.ceil(_most_tokens(rows) / usual), MAX_CONTEXT, (base and base.context) or MAX_CONTEXT)
@@ -88,7 +40,7 @@ def settings_for(
     tokens_per_step, settings = usual * max(2, round(BATCH_AT_TEN_MINUTES * scale)), Settings()
     if base is None:
         default = min(LARGEST_DEFAULT, max(SMALLEST_DEFAULT, round(PARAMETERS_AT_TEN_MINUTES * scale)))
-        settings |= _fresh_shape(size or default, recipe["tokenizer"]["vocab_size"])
+        settings |= fresh_shape(size or default)
         if len(rows) <= ROWS_A_MINUTE_FOR_MORE_SWAPS * minutes:
             settings["data.swap"] = MORE_SWAPS
     elif parameters_of(base) <= SMALL_BASE:
@@ -110,8 +62,11 @@ def settings_for(
 
 def _most_tokens(rows: Sequence[Example]) -> int:
     """Return about the most tokens that a row can take. Each digit, space and sign may be one."""
-    texts = heapq.nlargest(50, (row.prompt.text + (row.answer or "") for row in rows), key=len)
-    return 2 + max(len(TOKEN.findall(text)) for text in texts)
+    texts = heapq.nlargest(max(50, len(rows) // 50), (row.prompt.text + (row.answer or "") for row in rows), key=len)
+    # A rare row that is far longer is left out, since its context would slow every step.
+    usual = len(texts[min(len(rows) // 100, len(texts) - 1)])
+    kept = [text for text in texts if len(text) <= OUTLIER * usual][:50]
+    return 2 + max(len(TOKEN.findall(text)) for text in kept)
 
 
 def parameters_of(base: ModelRef) -> int:
@@ -124,11 +79,10 @@ def _steps(kind: str, steps_a_pass: float) -> int:
     return max(FEWEST_STEPS[kind], math.ceil(MOST_PASSES[kind] * steps_a_pass))
 
 
-def _fresh_shape(size: int, vocabulary: int) -> Settings:
+def fresh_shape(size: int) -> Settings:
     """Return the largest shape of at most `size` parameters, in proportions that suit a small model."""
-    if size < SMALLEST:
-        raise InputError(f"--size {size:,}: give at least {SMALLEST:,} parameters, such as 1e6.")
-    vocabulary = min(vocabulary, max(512, size // 300))
+    check_size(size)
+    vocabulary = min(read_table(builtin_file(RECIPE))["tokenizer"]["vocab_size"], max(512, size // 300))
     shapes = [
         Shape("qwen3", layers, hidden, BLOCK * (5 * hidden // (2 * BLOCK)), hidden // BLOCK, 1, BLOCK, vocabulary,
               tied=True, attention_bias=False, ffn_bias=False)

@@ -1,0 +1,156 @@
+"""Hold the contest: fit the cheap candidates first, give the other minutes to the most promising, and pick one."""
+
+import json
+import logging
+import math
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from alambique.config.overrides import from_flags
+from alambique.distill.answering import answer_rows
+from alambique.distill.job import Job
+from alambique.errors import AlambiqueError, InputError, Interrupted
+from alambique.formatting import duration
+from alambique.models.resolve import resolve
+from alambique.pipeline.opening import Request
+from alambique.pipeline.train import train
+from alambique.runs.folder import RunFolder, Summary
+from alambique.runs.gates import objections
+from alambique.runs.signals import Signals
+from alambique.students.loading import STUDENTS
+from alambique.students.protocol import Brief, Candidate, Standing, Student, Wishes
+from alambique.task.description import Task
+from alambique.task.example import Example
+from alambique.task.metrics import in_words
+
+TIE = 0.003  # A larger student must score this much more on the dev rows.
+LOSS_TIE = 0.9
+FEWEST_MINUTES = 0.1
+SCORING_SHARE = 0.03  # A slow student answers dev rows for this share of the minutes.
+
+log = logging.getLogger(__name__)
+
+
+def entrants(task: Task | None, wishes: Wishes) -> list[Student]:
+    """Return the kinds of student that may compete."""
+    found = [each for each in STUDENTS.values() if wishes.format in (None, each.format) and each.check(task, wishes)]
+    if not found:
+        base = wishes.base.name if wishes.base else ""
+        raise InputError(
+            f"no student that starts from --base {base} ships as {wishes.format}. Leave out --format and --quant."
+        )
+    return found
+
+
+def request_for(candidate: Candidate, job_folder: Path, wishes: Wishes) -> tuple[Request, dict[str, Any]]:
+    """Return what to train, and the same as the flags of `train`."""
+    flags: dict[str, Any] = {
+        "valid": str(job_folder / "dev.jsonl"),
+        "base": candidate.base,
+        "teacher": candidate.teacher,
+    }
+    flags |= {"minutes": candidate.minutes, "device": None if wishes.device == "auto" else wishes.device}
+    data = [str(job_folder / "train.jsonl"), *candidate.data]
+    # The job's files are already in one form, which reading them must not change.
+    settings = candidate.settings | {"data.join_labels": False} | _for_recipes(wishes.overrides)
+    return Request(candidate.recipe, from_flags(flags, data) | settings), flags | {"data": data, "set": settings}
+
+
+def _for_recipes(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in overrides.items() if key not in ("data.blank", "data.join_labels")}
+
+
+def announce(command: str, argument: object, **flags: Any) -> None:
+    """Show a stage as the command that does it."""
+    words = [command, str(argument)]
+    for name, value in flags.items():
+        if isinstance(value, dict):
+            value = [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in value.items()]
+        for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+            words += [f"--{name.replace('_', '-')}", str(each)]
+    log.info("\n$ alambique %s", shlex.join(words))
+
+
+def hold_contest(job: Job, brief: Brief, dev: Sequence[Example]) -> Standing:
+    """Return the winner, whose run is then the job's student."""
+    state, students = job.state, entrants(brief.task, brief.wishes)
+    while not state.winner and (candidate := _next(job, brief, students)):
+        state.standings.append(_fit(job, brief, dev, candidate))
+        state.running = None
+        job.save()
+    state.winner = state.winner or best_of(state.standings)
+    job.save()
+    if not job.student.exists():
+        (job.candidates / state.winner.candidate.name).rename(job.student)
+    return state.winner
+
+
+def best_of(standings: Sequence[Standing]) -> Standing:
+    scored = [each for each in standings if each.score is not None and each.candidate.competes]
+    top = max(each.score or 0.0 for each in scored)
+    tied = [each for each in scored if (each.score or 0.0) >= top - TIE]
+    # On few dev rows scores often tie, and a far lower loss still tells the better of two students of one kind.
+    least = min((each.loss for each in tied if each.loss is not None and top < 1), default=math.inf)
+    surest = [each for each in tied if each.loss is None or each.loss <= least / LOSS_TIE]
+    return min(surest, key=lambda each: each.parameters)
+
+
+def _next(job: Job, brief: Brief, students: Sequence[Student]) -> Candidate | None:
+    state = job.state
+    # A run that has begun must keep its budget. One that has not is planned again, for the time that is now left.
+    if state.running and RunFolder(job.candidates / state.running.name).started():
+        return state.running
+    left = 60 * brief.wishes.minutes - job.seconds
+    candidate = next(filter(None, (each.propose(brief, state.standings, left) for each in students)), None)
+    if candidate and candidate.minutes is not None:
+        if candidate.minutes < FEWEST_MINUTES:
+            log.warning("The minutes are nearly spent, so this job will overrun them. Give more next time.")
+        candidate = replace(candidate, minutes=round(max(candidate.minutes, FEWEST_MINUTES), 2))
+    return candidate
+
+
+def _fit(job: Job, brief: Brief, dev: Sequence[Example], candidate: Candidate) -> Standing:
+    started, run, wishes = time.monotonic(), job.candidates / candidate.name, brief.wishes
+    request, flags = request_for(candidate, job.folder, wishes)
+    announce("train", candidate.recipe, **flags, out=run)
+    job.state.running = candidate
+    job.save()
+    try:
+        summary = _train(request, run, started)
+    except AlambiqueError as error:
+        began = RunFolder(run).started()
+        job.state.running = candidate if began else None
+        optional = not (wishes.base or wishes.overrides) and any(each.score is not None for each in job.state.standings)
+        if began or not optional:
+            raise
+        log.warning("The candidate %s is left out: %s", candidate.name, error)
+        shutil.rmtree(run, ignore_errors=True)
+        return Standing(candidate, None)
+    model, student = resolve(str(run)), STUDENTS[candidate.student]
+    if (score := summary.get("dev_score")) is None:
+        with student.open(model, wishes.device, brief.task.longest) as predictor:
+            score = answer_rows(predictor, brief.task, dev, SCORING_SHARE * 60 * wishes.minutes, "dev").grades.mean
+    seconds, budget = time.monotonic() - started, model.run.recipe().budget if model.run else None
+    log.info(
+        "%s scores %s on the dev rows, after %s.", candidate.name, in_words(brief.task.metric, score), duration(seconds)
+    )
+    by_count = budget and any(summary[key] >= (getattr(budget, key) or math.inf) for key in ("steps", "tokens"))
+    by_clock = candidate.minutes is not None and not by_count
+    facts = summary["parameters"], round(seconds, 1), summary.get("ceiling", 1.0), by_clock, summary.get("curve", [])
+    return Standing(candidate, score, *facts, summary.get("dev_loss"), summary.get("parts", []))
+
+
+def _train(request: Request, run: Path, started: float) -> Summary:
+    summary = train(request, run, started, None, signals := Signals())
+    if signals.requested or summary["status"] == "paused":
+        raise Interrupted(summary)
+    if summary["status"] == "diverged":
+        raise AlambiqueError(summary["error"]).with_result(summary)
+    if failed := objections(summary.get("gates", [])):
+        raise AlambiqueError(f"{'; '.join(failed)}. The model is kept in {run}.").with_result(summary)
+    return summary

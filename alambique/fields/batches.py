@@ -1,0 +1,157 @@
+"""Run the frozen layers over the rows once, and give them to the training loop in batches of similar length."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from alambique.data.rows.corpus import stable_order
+from alambique.fields.encoder import Encoder
+from alambique.fields.graph import Graph
+from alambique.fields.losses import Wanted, padded
+from alambique.fields.network import Inputs
+from alambique.fields.network_graph import add_encoder
+from alambique.fields.targets import Row
+from alambique.models.progress import Progress
+from alambique.runtime.student import open_session, token_inputs, usable_cores
+
+ENCODER_WINDOW = 256
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Holds what the frozen layers make of one row, in half precision."""
+
+    vectors: np.ndarray  # [words, width]
+    sentence: np.ndarray
+    states: np.ndarray | None  # [windows, tokens, hidden]
+    owners: np.ndarray | None  # [windows, tokens], with -1 for a token that is part of no word
+
+
+@dataclass(frozen=True)
+class Item:
+    features: np.ndarray  # [words, 4]
+    frozen: Frozen | None
+    wanted: Wanted
+
+
+class FrozenLayers:
+    """Runs the same int8 graph that is shipped, so the network is trained on the very vectors that it will get."""
+
+    def __init__(self, encoder: Encoder, tokenizer: Tokenizer, tuned: int) -> None:
+        layers, graph = encoder.shape.layers, Graph()
+        self.count, self._tokenizer, self._tuned = layers - tuned, tokenizer, tuned
+        self.middle, self.window = min(layers // 2, self.count), min(ENCODER_WINDOW, encoder.shape.positions)
+        encoded = add_encoder(graph, encoder, self.count, self.middle)
+        both = graph.Concat(encoded.top, encoded.middle, axis=1) if layers and not tuned else encoded.middle
+        for name, value in (("vectors", both), ("sentence", encoded.sentence), ("states", encoded.states)):
+            graph.output(name, value, f"{name}_rows", f"{name}_width")
+        self._session = open_session(graph.serialised())
+
+    def run(self, rows: Sequence[Row]) -> list[Frozen]:
+        progress, found = Progress(len(rows), "rows encoded"), []
+        pool = ThreadPoolExecutor(usable_cores())
+        try:
+            for frozen in pool.map(self._run, rows):
+                found.append(frozen)
+                progress.advance(1)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return found
+
+    def _run(self, row: Row) -> Frozen:
+        given = token_inputs(self._tokenizer, row.text.text, row.text.words, self.window)
+        vectors, sentence, states = self._session.run(None, given | {"word_keys": row.keys})
+        if not self._tuned:
+            return Frozen(_half(vectors), sentence[0], None, None)
+        owners = np.full(given["tokens"].shape, -1)
+        owners.flat[given["token_places"]] = given["token_words"][:, 0]
+        return Frozen(_half(vectors), sentence[0], _half(states).reshape(*owners.shape, -1), owners)
+
+
+def _half(values: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(values).half().numpy()  # numpy converts one number at a time.
+
+
+@dataclass(frozen=True)
+class Batch:
+    items: Sequence[Item]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(item.features) for item in self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, part: slice) -> "Batch":
+        return Batch(self.items[part])
+
+    def tensors(self, device: torch.device) -> Inputs:
+        def moved(array: np.ndarray) -> torch.Tensor:
+            tensor = torch.from_numpy(array).to(device)
+            return tensor.float() if tensor.is_floating_point() else tensor
+
+        features = padded([item.features for item in self.items], kind=np.int64)
+        plain = moved(features), moved(np.array([len(item.features) for item in self.items]))
+        if not (frozen := [item.frozen for item in self.items if item.frozen]):
+            return Inputs(*plain, None, None)
+        vectors = moved(padded([each.vectors for each in frozen], kind=np.float16))
+        sentences = moved(np.stack([each.sentence for each in frozen]))
+        windows = [
+            (row, states, np.where(owners < 0, -1, owners + row * features.shape[1]))
+            for row, each in enumerate(frozen)
+            if each.states is not None and each.owners is not None
+            for states, owners in zip(each.states, each.owners, strict=True)
+        ]
+        if not windows:
+            return Inputs(*plain, vectors, sentences)
+        rows, states, owners = zip(*windows, strict=True)
+        places = padded(owners, -2, np.int64)
+        live, places = places > -2, np.where(places < 0, features.shape[0] * features.shape[1], places)
+        return Inputs(
+            *plain, vectors, sentences, *map(moved, (padded(states, kind=np.float16), places, np.array(rows), live))
+        )
+
+
+def by_length(lengths: np.ndarray, order: np.ndarray, words: int) -> list[np.ndarray]:
+    """Cut rows, which `order` ranks by about their length, into batches of about this many words."""
+    batches, start, longest = [], 0, 0
+    for at, length in enumerate(lengths[order].tolist()):
+        longest = max(longest, length)
+        if at > start and (at - start + 1) * longest > words:
+            batches.append(order[start:at])
+            start, longest = at, length
+    return [*batches, order[start:]]
+
+
+class Source:
+    def __init__(self, items: Sequence[Item], name: str, words: int, seed: int) -> None:
+        self._items, self._name, self._words, self._seed = items, name, words, seed
+        self._lengths = np.array([len(item.features) for item in items])
+        self.seek({name: {"pass": 0, "batch": 0, "tokens": 0}})
+
+    def next_batch(self, progress: float) -> Batch:
+        if self._cursor["batch"] == len(self._batches):
+            self.seek({self._name: self._cursor | {"pass": self._cursor["pass"] + 1, "batch": 0}})
+        batch = Batch([self._items[index] for index in self._batches[self._cursor["batch"]]])
+        self._cursor["batch"] += 1
+        self._cursor["tokens"] += batch.tokens
+        return batch
+
+    def position(self) -> dict[str, Any]:
+        return {self._name: dict(self._cursor)}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._cursor, count = dict(position[self._name]), len(self._items)
+        key = self._seed, self._cursor["pass"]
+        jittered = self._lengths * (1 + 0.2 * stable_order(count, *key) / count)
+        batches = by_length(self._lengths, np.argsort(jittered, kind="stable"), self._words)
+        self._batches = [batches[index] for index in stable_order(len(batches), *key, "batches")]
+
+    def close(self) -> None:
+        """Do nothing, since the rows are in memory."""

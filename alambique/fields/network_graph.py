@@ -1,0 +1,112 @@
+"""Write a field student's encoder and network into an ONNX graph, which reads one text and so needs no mask."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from alambique.fields.encoder import Encoder, EncoderShape, Layer
+from alambique.fields.graph import INT, Graph
+from alambique.fields.network import FEATURE_WIDTH, SENTENCE_SCALE, Heads, Network
+from alambique.runtime.words import WORD_FEATURES
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Holds the names of an encoder's results in a graph."""
+
+    states: str  # [windows × tokens, hidden]
+    top: str  # [words, hidden]
+    middle: str
+    sentence: str  # [1, hidden]
+
+
+def _array(tensor: Tensor | nn.Module) -> np.ndarray:
+    assert isinstance(tensor, Tensor)
+    return tensor.detach().float().cpu().numpy()
+
+
+def add_encoder(graph: Graph, encoder: Encoder, layers: int, middle: int) -> Encoded:
+    """Add the first `layers` layers, and pool the words after `middle` of them too."""
+    shape, tokens = encoder.shape, graph.input("tokens", INT, "windows", "tokens")
+    places, owners = graph.input("token_places", INT, "used"), graph.input("token_words", INT, "used", 1)
+    words = graph.Shape(graph.input("word_keys", INT, "words", WORD_FEATURES), end=1)
+    ones = np.ones(shape.hidden, np.float32)
+
+    def by_word(states: str) -> str:
+        zeros = graph.zeros(words, [shape.hidden])
+        return graph.norm(graph.ScatterND(zeros, owners, graph.Gather(states, places), reduction="add"), ones)
+
+    states = graph.embedding(graph.Reshape(tokens, [-1]), _array(encoder.tokens.weight))
+    positions = graph.Slice(_array(encoder.positions.weight), [0], graph.Shape(tokens, start=1))
+    states = graph.Add(graph.Reshape(states, graph.Concat(graph.Shape(tokens), [-1], axis=0)), positions)
+    found = [_norm(graph, graph.Reshape(states, [-1, shape.hidden]), encoder.norm)]
+    for layer in encoder.layers[:layers]:
+        assert isinstance(layer, Layer)
+        found.append(_layer(graph, found[-1], layer, shape, tokens))
+    top = by_word(found[-1])
+    sentence = graph.norm(graph.ReduceSum(found[-1], [0]), ones)
+    return Encoded(found[-1], top, top if middle == layers else by_word(found[middle]), sentence)
+
+
+def _norm(graph: Graph, states: str, norm: nn.LayerNorm) -> str:
+    return graph.norm(states, _array(norm.weight), _array(norm.bias), norm.eps)
+
+
+def _layer(graph: Graph, states: str, layer: Layer, shape: EncoderShape, tokens: str) -> str:
+    def linear(value: str, module: nn.Linear, levelled: bool = True) -> str:
+        return graph.linear(value, _array(module.weight), _array(module.bias), levelled)
+
+    size = shape.hidden // shape.heads
+    split = graph.Reshape(linear(states, layer.qkv), graph.Concat(graph.Shape(tokens), [3, shape.heads, size], axis=0))
+    split = graph.Transpose(split, perm=[2, 0, 3, 1, 4])
+    query, key, value = (graph.Gather(split, part) for part in range(3))
+    scores = graph.Mul(graph.MatMul(query, graph.Transpose(key, perm=[0, 1, 3, 2])), 1 / math.sqrt(size))
+    mixed = graph.Transpose(graph.MatMul(graph.Softmax(scores), value), perm=[0, 2, 1, 3])
+    mixed = linear(graph.Reshape(mixed, [-1, shape.hidden]), layer.out, levelled=False)
+    states = _norm(graph, graph.Add(states, mixed), layer.attended)
+    widened = graph.Gelu(linear(states, layer.up))
+    return _norm(graph, graph.Add(states, linear(widened, layer.down, levelled=False)), layer.finished)
+
+
+def _exact(graph: Graph, value: str, module: nn.Linear) -> str:
+    return graph.Gemm(value, _array(module.weight), _array(module.bias), transB=1)
+
+
+def add_network(graph: Graph, network: Network, known: np.ndarray, encoded: Encoded | None, layers: int) -> None:
+    """Add all that follows the encoder. `known` holds the word features, in the order of their embeddings."""
+    keys = graph.Reshape(graph.input("word_keys", INT, "words", WORD_FEATURES), [-1])
+    words = graph.embedding(graph.rows_of(keys, known), _array(network.features.weight))
+    words = graph.Reshape(words, [-1, WORD_FEATURES * FEATURE_WIDTH])
+    if encoded and network.project:
+        vectors = graph.Concat(encoded.top, encoded.middle, axis=1) if layers else encoded.top
+        words = graph.Concat(_exact(graph, vectors, network.project), words, axis=1)
+    states = graph.Gelu(_exact(graph, words, network.widen)) if network.widen else _bilstm(graph, words, network)
+    _add_heads(graph, network.outputs, states, encoded.sentence if encoded else None)
+
+
+def _bilstm(graph: Graph, words: str, network: Network) -> str:
+    def stacked(*names: str) -> np.ndarray:
+        # torch orders the gates input, forget, cell, output, and ONNX input, output, forget, cell.
+        gates = [[np.split(_array(getattr(lstm, f"{name}_l0")), 4) for name in names] for lstm in network.lstms]
+        return np.stack([np.concatenate([each[gate] for each in own for gate in (0, 3, 1, 2)]) for own in gates])
+
+    weights = stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh")
+    width = weights[1].shape[2]
+    states = graph.LSTM(graph.Unsqueeze(words, [1]), *weights, direction="bidirectional", hidden_size=width)
+    return graph.Reshape(states, [-1, 2 * width])
+
+
+def _add_heads(graph: Graph, heads: Heads, states: str, sentence: str | None) -> None:
+    if heads.labels:
+        pooled = graph.ReduceMax(states, [0])
+        pooled = graph.Concat(pooled, graph.Mul(sentence, SENTENCE_SCALE), axis=1) if sentence else pooled
+        attention = graph.Softmax(graph.Transpose(_exact(graph, states, heads.attention)))
+        looked = graph.Gather(graph.MatMul(attention, states), heads.head_of.cpu().numpy())
+        by_value = graph.ReduceSum(graph.Mul(looked, _array(heads.values.weight[heads.value_of])), [1], keepdims=0)
+        graph.output(
+            "network_labels", graph.Add(graph.Reshape(_exact(graph, pooled, heads.labels), [-1]), by_value), "labels"
+        )
+    if heads.tags:
+        graph.output("network_tags", _exact(graph, states, heads.tags), "words", heads.tags.out_features)

@@ -1,0 +1,126 @@
+"""Propose a language model that writes its answer: one from random weights, or a pretrained one that is tuned.
+
+It is the student for free text, for answers that a field student cannot rebuild, and for a GGUF.
+"""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import get_args
+
+from alambique.backends.answerers import local_answerer, scoring_gguf
+from alambique.config.loading import read_table
+from alambique.errors import InputError
+from alambique.models.prompting import prompting_of
+from alambique.models.resolve import ModelRef, resolve
+from alambique.models.students import is_encoder
+from alambique.recipes.builtin import builtin_file
+from alambique.release.gguf.quants import NEARLY_EXACT, Quant, check_quantizer
+from alambique.runtime.prediction import Predictor
+from alambique.students.asking import MOST_TOKENS, asking
+from alambique.students.generator_settings import RECIPE, fresh_shape, parameters_of, settings_for
+from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, ShippedAs, Standing, Wishes
+from alambique.task.description import Task
+
+NAME = "generator"
+PRETRAINED, PRETRAINED_PARAMETERS = "smollm2-135m-task", 135_000_000  # This recipe names the default base.
+PRETRAINED_SECONDS, PRETRAINED_CLOSING_SECONDS = 240, 90
+FEWEST_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class GeneratorStudent:
+    name = NAME
+    format: ShippedAs = "gguf"
+    closing_seconds = 20.0
+
+    def check(self, task: Task | None, wishes: Wishes) -> bool:
+        base, quant = wishes.base, wishes.quant
+        if base and is_encoder(base):
+            return False
+        if quant not in (None, *get_args(Quant)):
+            raise InputError(f"unknown --quant {quant!r:.40}. Choose from {', '.join(get_args(Quant))}.")
+        if quant not in (None, *NEARLY_EXACT, "q4_0"):
+            check_quantizer()
+        if base and base.is_adapter and not wishes.size:
+            raise InputError(
+                f"--base {base.name} is an adapter. Give --size, or merge it: release --format transformers."
+            )
+        return True
+
+    def sample(self, wishes: Wishes) -> Candidate:
+        shape = fresh_shape(wishes.size) if wishes.size and not wishes.base else {}
+        return Candidate(NAME, NAME, RECIPE, shape, base=wishes.base.spec if wishes.base else None)
+
+    def propose(self, brief: Brief, standings: Sequence[Standing], seconds: float) -> Candidate | None:
+        wishes, own = brief.wishes, [each for each in standings if each.candidate.student == NAME]
+        others = [each for each in standings if each.candidate.competes and each.score is not None]
+        if any(each.score is not None or not each.candidate.base or wishes.base for each in own):
+            return None
+        if others and (seconds < FEWEST_SECONDS or others[0].ceiling >= LOW_CEILING[brief.task.metric]):
+            return None
+        base = wishes.base
+        wants_pretrained = brief.task.metric == "chrf" and seconds >= PRETRAINED_SECONDS and brief.is_english
+        if wants_pretrained and not (base or own) and (wishes.size or PRETRAINED_PARAMETERS) >= PRETRAINED_PARAMETERS:
+            try:
+                base = resolve(read_table(builtin_file(PRETRAINED))["model"]["base"])
+            except InputError as error:
+                log.warning("The generator starts from random weights: %s", error)
+        base = _cut(base, brief) if base and wishes.size else base
+        settings = settings_for(brief.train, base, wishes.size, wishes.minutes)
+        if brief.task.kind in ("label", "labels"):
+            settings["data.columns"] = {"prompt": "text", "completion": "label"}
+        settings |= {"train.quantize": "q4_0"} if wishes.quant == "q4_0" else {}
+        closing = min(PRETRAINED_CLOSING_SECONDS if base else self.closing_seconds, seconds / 2)
+        name = f"tuned-{NAME}" if base else NAME
+        return Candidate(name, NAME, RECIPE, settings, (seconds - closing) / 60, base.spec if base else None)
+
+    def exports(self, wishes: Wishes) -> list[Export]:
+        return [Export(quants=(wishes.quant,))] if wishes.quant else [Export(), Export(quants=("f16",))]
+
+    def owns(self, model: ModelRef) -> bool:
+        return True
+
+    def open(self, model: ModelRef, device: str, longest: int | None = None) -> AbstractContextManager[Predictor]:
+        return asking(local_answerer(model, device), _is_bare(model), _most_tokens(longest))
+
+    def shipped(self, release: Path, longest: int) -> tuple[Path, AbstractContextManager[Predictor] | None]:
+        file, model = next(release.glob("*.gguf")), ModelRef(release)
+        if not shutil.which("llama-server"):
+            return file, None
+        return file, asking(scoring_gguf(file), _is_bare(model), _most_tokens(longest))
+
+
+def _is_bare(model: ModelRef) -> bool:
+    prompting = prompting_of(model)
+    return prompting.form != "chat" and not prompting.suffix
+
+
+def _most_tokens(longest: int | None) -> int:
+    """Return the most tokens to generate. A student that repeats itself would otherwise hold up its whole batch."""
+    return MOST_TOKENS if longest is None else longest + 16
+
+
+def _cut(base: ModelRef, brief: Brief) -> ModelRef:
+    """Return the base within --size. Its vocabulary is cut first, if that would take much of the room."""
+    from alambique.shrink.run import shrink
+    from alambique.vocab.adapt import VocabOptions, adapt
+
+    size, data = brief.wishes.size or 0, [str(brief.folder.parent / "train.jsonl")]
+    smaller, shrunk = brief.folder / "vocab", brief.folder / "shrunk"
+    if parameters_of(base) <= size and not base.is_adapter:
+        return base
+    tokens = max(1024, int(0.3 * size / min(base.config["hidden_size"], (size / 100) ** 0.5)))
+    if tokens < base.config["vocab_size"] and not base.is_adapter:
+        if not smaller.exists():
+            log.info("\nCutting the vocabulary of %s to %s tokens.", base.name, f"{tokens:,}")
+            adapt(base, data, smaller, VocabOptions(vocab_size=tokens))
+        if parameters_of(base := resolve(str(smaller))) <= size:
+            return base
+    if not shrunk.exists():
+        log.info("\nShrinking %s to %s parameters.", base.name, f"{size:,}")
+        shrink(base, data, shrunk, size, None, brief.wishes.device)
+    return resolve(str(shrunk))

@@ -1,0 +1,122 @@
+"""Which students compete, which wins, and that the job resumes."""
+
+import json
+import runpy
+
+import pytest
+
+from alambique import api
+from alambique.distill import contest
+from alambique.errors import InputError
+from alambique.students import fields
+from alambique.students.protocol import Candidate, Standing
+from tests.commands import alambique, refused, sets, summary_of
+from tests.corpora import write_rows
+from tests.distill.test_verdict import TEXTS, rows_of, topical
+from tests.encoders import write_encoder
+from tests.orders import orders
+
+NOISY = [row | {"label": "pay_bill"} if n % 7 == 0 else row for n, row in enumerate(topical(400))]
+
+
+def names(result):
+    return [each["name"].split()[0] for each in result["candidates"]]
+
+
+def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path):
+    result = api.distill(data=NOISY, out=tmp_path / "job", overrides={"budget.steps": 30})
+    assert names(result) == ["linear", "network"] and result["student"]["file"].endswith("model.onnx")
+    network = tmp_path / "job" / ("student" if result["candidates"][1]["chosen"] else "candidates/network")
+    assert summary_of(network)["base"] == "sentence-transformers/all-MiniLM-L6-v2" and result["student"]["score"] > 0.75
+    choice, _, _ = runpy.run_path(f"{result['release']}/decide.py")["load"](result["release"]).decide(
+        "will it rain today"
+    )
+    assert choice == "GetWeather"
+    alambique("verify", result["release"])
+
+
+def test_a_task_that_the_linear_student_solves_ends_there(tmp_path):
+    assert names(api.distill(data=topical(400), out=tmp_path / "job")) == ["linear"]
+
+
+def test_without_the_hub_the_network_learns_from_words(tmp_path, monkeypatch, caplog):
+    resolve = fields.resolve
+
+    def offline(spec):
+        if "@" in spec:
+            raise InputError("the Hub cannot be reached.")
+        return resolve(spec)
+
+    monkeypatch.setattr(fields, "resolve", offline)
+    monkeypatch.setattr(fields, "SOLVED", 2)
+    rows = write_rows(tmp_path / "rows.jsonl", NOISY)
+    done = alambique("distill", "--data", rows, *sets("budget.steps=5"), "--out", tmp_path / "job", "--json")
+    assert names(done.json) == ["linear", "network"] and "train field-words" in done.err and "words alone" in done.err
+
+
+def test_under_a_size_the_best_student_teaches_a_tiny_one_on_unanswered_rows_too(tmp_path):
+    rows = [*orders(200), *({"prompt": row["prompt"]} for row in orders(90, unseen=True))]
+    base, overrides = write_encoder(tmp_path / "base", "bert"), {"budget.steps": 30, "fields.swapped_rows": 0}
+    rows = [
+        row | {"completion": row["completion"].replace("true", "false")} if n % 5 == 0 and "completion" in row else row
+        for n, row in enumerate(rows)
+    ]
+    result = api.distill(data=rows, base=base, size=1.5e5, out=tmp_path / "job", overrides=overrides)
+    tiny = tmp_path / "job" / ("student" if result["candidates"][2]["chosen"] else "candidates/tiny")
+    assert names(result) == ["linear", "network", "tiny"] and not result["candidates"][1]["chosen"]
+    assert summary_of(tiny)["parameters"] <= 1.5e5 and summary_of(tiny)["teacher"] == "network"
+    assert summary_of(tiny)["sources"]["corpus"]["rows"] == result["rows"]["train"] + len(
+        rows_of(tmp_path / "job" / "unanswered.jsonl")
+    )
+
+
+def test_answers_that_no_span_or_label_gives_bring_in_the_generator(tmp_path):
+    rows = [{"prompt": text, "completion": {"code": text[:5][::-1] + text[6:9]}} for text in TEXTS[:100]]
+    result = api.distill(data=rows, size=1e5, out=tmp_path / "job", overrides={"budget.steps": 2})
+    assert names(result)[-1] == "generator" and not result["good_enough"]
+
+
+def test_an_encoder_of_another_family_makes_a_decision_model_that_spreads_labels(tmp_path):
+    rows = [*topical(100), *({"text": row["text"]} for row in topical(170)[100:])]
+    base, overrides = write_encoder(tmp_path / "base", "modernbert"), {"budget.steps": 2, "train.batch": 4}
+    result = api.distill(data=rows, base=base, out=tmp_path / "job", overrides=overrides)
+    assert names(result) == ["decision", "decision-spread"] and result["student"]["file"].endswith("model.onnx")
+    assert 55 <= len(rows_of(tmp_path / "job" / "candidates" / "spread.jsonl")) < 70
+    assert "not labels" in refused(
+        "distill", "--data", write_rows(tmp_path / "o.jsonl", orders(50)), "--base", base, "--out", tmp_path / "no"
+    )
+
+
+def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
+    command = (
+        "distill",
+        "--data",
+        write_rows(tmp_path / "rows.jsonl", NOISY),
+        *sets("fields.encoder=false", "budget.steps=5"),
+    )
+    train, runs = contest.train, []
+
+    def interrupted(request, out, *more):
+        runs.append(out.name)
+        if runs == ["linear", "network"]:
+            raise KeyboardInterrupt
+        return train(request, out, *more)
+
+    monkeypatch.setattr(contest, "train", interrupted)
+    alambique(*command, "--out", tmp_path / "job", expect=75)
+    alambique("release", tmp_path / "job" / "candidates" / "linear", "--version", "0.0.1", "--out", tmp_path / "early")
+    done = alambique(*command, "--out", tmp_path / "job", "--json")
+    assert runs == ["linear", "network", "network"]
+    moved = (tmp_path / "job").rename(tmp_path / "moved")
+    assert alambique(*command, "--out", moved, "--json").json == json.loads(
+        done.out.replace(f"{tmp_path}/job", str(moved))
+    )
+
+
+@pytest.mark.parametrize(
+    ("larger", "winner"), [((0.902, None), 10), ((0.91, None), 99), ((0.9, 0.2), 99), ((0.9, 0.29), 10)]
+)
+def test_of_two_that_tie_the_smaller_wins(larger, winner):
+    candidate = Candidate("a", "fields", "field-linear", {})
+    standings = [Standing(candidate, 0.9, 10, loss=0.3), Standing(candidate, larger[0], 99, loss=larger[1])]
+    assert contest.best_of(standings).parameters == winner

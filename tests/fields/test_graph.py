@@ -1,0 +1,93 @@
+"""The ONNX graph against transformers and scikit-learn, and the cut vocabulary against the whole one."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy import sparse
+from sklearn.preprocessing import normalize
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+
+from alambique.fields.encoder import load_encoder
+from alambique.fields.graph import Graph
+from alambique.fields.linear import Linear, Table
+from alambique.fields.linear_graph import add_linear
+from alambique.fields.network_graph import add_encoder
+from alambique.fields.vocabulary import cut_tokenizer
+from alambique.runtime.student import open_session, token_inputs
+from alambique.runtime.words import split_words, word_keys
+from tests.encoders import word_pieces
+from tests.stand_in_teacher import sentences
+
+SHAPE = {
+    "vocab_size": 200,
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.1,
+}
+
+
+def pieces():
+    (tokenizer := word_pieces()).no_truncation()
+    return tokenizer
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta"])
+def test_the_int8_graph_gives_the_states_of_transformers(family, tmp_path):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**SHAPE, intermediate_size=128, hidden_dim=128)
+    (model := getattr(transformers, f"{family}ForMaskedLM")(config).eval()).save_pretrained(tmp_path)
+    encoder, text = (
+        load_encoder(tmp_path, json.loads((tmp_path / "config.json").read_bytes()), 2, None),
+        "play some jazzy song, now",
+    )
+    given = token_inputs(pieces(), text, words := split_words(text), 64)
+    wanted = model(torch.tensor(given["tokens"]), output_hidden_states=True).hidden_states[2][0].detach()
+    encoded = add_encoder(graph := Graph(), encoder, 2, 1)
+    graph.output("states", encoded.states, "tokens", 64)
+    graph.output("words", encoded.top, "words", 64)
+    states, by_word = open_session(graph.serialised()).run(None, given | {"word_keys": word_keys(text, words)})
+    assert torch.cosine_similarity(torch.tensor(states), wanted).min() > 0.998
+    assert torch.cosine_similarity(torch.tensor(by_word[2]), wanted[3:5].sum(0), 0) > 0.998  # This is jazz and ##y.
+
+
+@pytest.mark.parametrize("size", [8, 16, 23])
+def test_each_token_of_a_long_text_is_taken_from_one_window(size):
+    text = " ".join(map(str, range(60)))
+    given, whole = (token_inputs(pieces(), text, split_words(text), each) for each in (size, 1000))
+    assert given["tokens"].shape[1] == size and (given["tokens"][:, [0, -1]] == [2, 3]).all()
+    assert given["tokens"].flatten()[given["token_places"]].tolist() == whole["tokens"][0, 1:-1].tolist()
+
+
+def test_the_sparse_graph_is_tf_idf_times_the_weights():
+    rng = np.random.default_rng(0)
+    weights = sparse.random_array((40, 6), density=0.3, rng=rng, format="csr")
+    table, bias = Table(np.arange(40), weights, rng.uniform(1, 3, 40)), rng.normal(size=6).astype("f")
+    add_linear(graph := Graph(), Linear(table, bias, None, np.zeros((1, 1))))
+    keys, counts = np.array([*range(0, 40, 3), 99]), rng.integers(1, 4, 15)
+    (found,) = open_session(graph.serialised()).run(None, {"text_keys": keys, "text_counts": counts})
+    features = np.zeros(40)
+    features[keys[:-1]] = (1 + np.log(counts[:-1])) * table.idf[keys[:-1]]
+    features[::2], features[1::2] = normalize([features[::2], features[1::2]])
+    np.testing.assert_allclose(found, features @ weights + bias, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["WordPiece", "Unigram"])
+def test_a_cut_vocabulary_splits_the_task_s_texts_as_before(kind):
+    ours, others = sentences(60), [f"{word}{n} ωμέγα{word}" for n in range(300) for word in ("щука", "kalb", "zwölf")]
+    tokenizer, special = Tokenizer(getattr(models, kind)()), ["<s>", "</s>", "[UNK]"]
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace() if kind == "Unigram" else pre_tokenizers.Whitespace()
+    options = {"unk_token": "[UNK]"} if kind == "Unigram" else {}
+    tokenizer.train_from_iterator(
+        ours + others, getattr(trainers, f"{kind}Trainer")(vocab_size=400, special_tokens=special, **options)
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    size = tokenizer.get_vocab_size() - 15
+    cut = Tokenizer.from_str(cut_tokenizer(tokenizer, ours, size))
+    assert cut.get_vocab_size() == size and all(
+        cut.encode(text).tokens == tokenizer.encode(text).tokens for text in ours
+    )
+    assert cut.id_to_token(cut.encode("щука").ids[-1]) == "</s>"
