@@ -233,8 +233,6 @@ class Fields(Section):
     linear_weights: Count = 1_500_000
     curve_seconds: Weight = 0.0  # A linear student that is fitted within these is also fitted on parts of its rows.
     layers: Whole = 6
-    tuned_layers: Whole = 0
-    tuned_rate: Positive = 0.05
     vocabulary: Annotated[Size, Field(ge=500)] = 40_000
     embedding: Size | None = None
     features: Count = 100_000

@@ -1,4 +1,4 @@
-"""Run the frozen layers over the rows once, and give them to the training loop in batches of similar length."""
+"""Run the frozen encoder over the rows once, and give them to the training loop in batches of similar length."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +19,13 @@ from alambique.fields.targets import Row
 from alambique.models.progress import Progress
 from alambique.runtime.student import open_session, token_inputs, usable_cores
 
-ENCODER_WINDOW = 256
-
 
 @dataclass(frozen=True)
 class Frozen:
-    """Holds what the frozen layers make of one row, in half precision."""
+    """Holds what the encoder makes of one row."""
 
-    vectors: np.ndarray  # [words, width]
+    vectors: np.ndarray  # [words, width], in half precision
     sentence: np.ndarray
-    states: np.ndarray | None  # [windows, tokens, hidden]
-    owners: np.ndarray | None  # [windows, tokens], with -1 for a token that is part of no word
 
 
 @dataclass(frozen=True)
@@ -42,14 +38,11 @@ class Item:
 class FrozenLayers:
     """Runs the same int8 graph that is shipped, so the network is trained on the very vectors that it will get."""
 
-    def __init__(self, encoder: Encoder, tokenizer: Tokenizer, tuned: int) -> None:
-        layers, graph = encoder.shape.layers, Graph()
-        self.count, self._tokenizer, self._tuned = layers - tuned, tokenizer, tuned
-        self.middle, self.window = min(layers // 2, self.count), min(ENCODER_WINDOW, encoder.shape.positions)
-        encoded = add_encoder(graph, encoder, self.count, self.middle)
-        both = graph.Concat(encoded.top, encoded.middle, axis=1) if layers and not tuned else encoded.middle
-        for name, value in (("vectors", both), ("sentence", encoded.sentence), ("states", encoded.states)):
-            graph.output(name, value, f"{name}_rows", f"{name}_width")
+    def __init__(self, encoder: Encoder, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._window = tokenizer, len(encoder.positions)
+        encoded = add_encoder(graph := Graph(), encoder)
+        graph.output("vectors", encoded.vectors, "words", "width")
+        graph.output("sentence", encoded.sentence, 1, encoder.hidden)
         self._session = open_session(graph.serialised())
 
     def run(self, rows: Sequence[Row]) -> list[Frozen]:
@@ -64,17 +57,9 @@ class FrozenLayers:
         return found
 
     def _run(self, row: Row) -> Frozen:
-        given = token_inputs(self._tokenizer, row.text.text, row.text.words, self.window)
-        vectors, sentence, states = self._session.run(None, given | {"word_keys": row.keys})
-        if not self._tuned:
-            return Frozen(_half(vectors), sentence[0], None, None)
-        owners = np.full(given["tokens"].shape, -1)
-        owners.flat[given["token_places"]] = given["token_words"][:, 0]
-        return Frozen(_half(vectors), sentence[0], _half(states).reshape(*owners.shape, -1), owners)
-
-
-def _half(values: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(values).half().numpy()  # numpy converts one number at a time.
+        given = token_inputs(self._tokenizer, row.text.text, row.text.words, self._window)
+        vectors, sentence = self._session.run(None, given | {"word_keys": row.keys})
+        return Frozen(torch.from_numpy(vectors).half().numpy(), sentence[0])  # numpy converts one number at a time.
 
 
 @dataclass(frozen=True)
@@ -101,21 +86,7 @@ class Batch:
         if not (frozen := [item.frozen for item in self.items if item.frozen]):
             return Inputs(*plain, None, None)
         vectors = moved(padded([each.vectors for each in frozen], kind=np.float16))
-        sentences = moved(np.stack([each.sentence for each in frozen]))
-        windows = [
-            (row, states, np.where(owners < 0, -1, owners + row * features.shape[1]))
-            for row, each in enumerate(frozen)
-            if each.states is not None and each.owners is not None
-            for states, owners in zip(each.states, each.owners, strict=True)
-        ]
-        if not windows:
-            return Inputs(*plain, vectors, sentences)
-        rows, states, owners = zip(*windows, strict=True)
-        places = padded(owners, -2, np.int64)
-        live, places = places > -2, np.where(places < 0, features.shape[0] * features.shape[1], places)
-        return Inputs(
-            *plain, vectors, sentences, *map(moved, (padded(states, kind=np.float16), places, np.array(rows), live))
-        )
+        return Inputs(*plain, vectors, moved(np.stack([each.sentence for each in frozen])))
 
 
 def by_length(lengths: np.ndarray, order: np.ndarray, words: int) -> list[np.ndarray]:

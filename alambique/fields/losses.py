@@ -33,9 +33,9 @@ class Wanted:
         return self.tags if self.tags.ndim == 2 else self.tags[:, None] == np.arange(count)
 
 
-def padded(rows: Sequence[np.ndarray], fill: float = 0, kind: type = np.float32) -> np.ndarray:
+def padded(rows: Sequence[np.ndarray], kind: type = np.float32) -> np.ndarray:
     """Return [rows, longest, ...]."""
-    joined: np.ndarray = np.full((len(rows), max(map(len, rows)), *rows[0].shape[1:]), fill, kind)
+    joined: np.ndarray = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), kind)
     for at, row in enumerate(rows):
         joined[at, : len(row)] = row
     return joined

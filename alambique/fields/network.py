@@ -1,6 +1,7 @@
 """Define the network of a field student: an encoder's vectors and word features, a BiLSTM, and a head for each field.
 
-The encoder's lower layers are frozen and run once, so a pass over the rows costs a tenth of one that tunes them all.
+The encoder is frozen and runs once, so a pass over the rows costs a tenth of one that tunes it. In the same minutes,
+tuning some or all of its layers scored no better.
 """
 
 from dataclasses import dataclass
@@ -22,16 +23,12 @@ SENTENCE_SCALE = 0.3
 
 @dataclass(frozen=True)
 class Inputs:
-    """Holds a batch as tensors. The last four are there only if some layers of the encoder are tuned."""
+    """Holds a batch as tensors."""
 
     features: Tensor  # [rows, words, 4]
     lengths: Tensor  # [rows]
-    vectors: Tensor | None  # [rows, words, width], from the frozen layers
+    vectors: Tensor | None  # [rows, words, width]
     sentences: Tensor | None  # [rows, hidden]
-    states: Tensor | None = None  # [windows, tokens, hidden], the input of the first tuned layer
-    owners: Tensor | None = None  # [windows, tokens], each token's place among all words, or one past them
-    window_rows: Tensor | None = None  # [windows]
-    live: Tensor | None = None  # [windows, tokens]
 
 
 class Network(nn.Module):
@@ -41,9 +38,7 @@ class Network(nn.Module):
         """`prior` [labels] is how often each label is right."""
         super().__init__()
         self.dropout, width = settings.dropout, settings.width
-        hidden, layers = (encoder.shape.hidden, encoder.shape.layers) if encoder else (0, 0)
-        self.tuned = nn.ModuleList(encoder.layers[layers - min(settings.tuned_layers, layers) :] if encoder else ())
-        self.rate_shares = {"tuned.": settings.tuned_rate}
+        hidden, layers = (encoder.hidden, len(encoder.layers)) if encoder else (0, 0)
         self.features = nn.Embedding(features + 1, FEATURE_WIDTH)
         nn.init.normal_(self.features.weight, std=0.1)
         self.project = nn.Linear(hidden * (2 if layers else 1), width) if encoder else None
@@ -66,7 +61,7 @@ class Network(nn.Module):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the scores [rows, words, tags] and the logits [rows, labels]."""
-        vectors, sentences = self._tuned_vectors(inputs) if self.tuned else (inputs.vectors, inputs.sentences)
+        vectors, sentences = inputs.vectors, inputs.sentences
         features, device = inputs.features, inputs.features.device
         with torch.autocast(device.type, enabled=False):
             if self.training:
@@ -87,17 +82,6 @@ class Network(nn.Module):
                 backward = self.lstms[1](words.take_along_dim(reverse, 1))[0].take_along_dim(reverse, 1)
                 states = torch.cat([self.lstms[0](words)[0], backward], 2)
             return self.outputs(self._dropped(states, 1.5 * self.dropout), live, sentences)
-
-    def _tuned_vectors(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        states, owners, live, below = inputs.states, inputs.owners, inputs.live, inputs.vectors
-        assert not (states is None or owners is None or live is None or below is None or inputs.window_rows is None)
-        for layer in self.tuned:
-            states = layer(states, live)
-        states, (rows, words, hidden) = states.float(), below.shape
-        summed = states.new_zeros(rows * words + 1, hidden).index_add(0, owners.flatten(), states.flatten(0, 1))
-        sentences = states.new_zeros(rows, hidden).index_add(0, inputs.window_rows, (states * live[..., None]).sum(1))
-        top = F.layer_norm(summed[:-1], (hidden,)).view(rows, words, hidden)
-        return torch.cat([top, below], 2), F.layer_norm(sentences, (hidden,))
 
 
 class Heads(nn.Module):

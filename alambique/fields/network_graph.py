@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from alambique.fields.encoder import Encoder, EncoderShape, Layer
+from alambique.fields.encoder import Affine, Encoder
 from alambique.fields.graph import INT, Graph
 from alambique.fields.network import FEATURE_WIDTH, SENTENCE_SCALE, Heads, Network
 from alambique.runtime.words import WORD_FEATURES
@@ -16,9 +16,7 @@ from alambique.runtime.words import WORD_FEATURES
 class Encoded:
     """Holds the names of an encoder's results in a graph."""
 
-    states: str  # [windows × tokens, hidden]
-    top: str  # [words, hidden]
-    middle: str
+    vectors: str  # [words, width], from the last layer and from the middle one
     sentence: str  # [1, hidden]
 
 
@@ -27,61 +25,49 @@ def _array(tensor: Tensor | nn.Module) -> np.ndarray:
     return tensor.detach().float().cpu().numpy()
 
 
-def add_encoder(graph: Graph, encoder: Encoder, layers: int, middle: int) -> Encoded:
-    """Add the first `layers` layers, and pool the words after `middle` of them too."""
-    shape, tokens = encoder.shape, graph.input("tokens", INT, "windows", "tokens")
+def add_encoder(graph: Graph, encoder: Encoder) -> Encoded:
+    hidden, tokens = encoder.hidden, graph.input("tokens", INT, "windows", "tokens")
     places, owners = graph.input("token_places", INT, "used"), graph.input("token_words", INT, "used", 1)
-    words = graph.Shape(graph.input("word_keys", INT, "words", WORD_FEATURES), end=1)
-    ones = np.ones(shape.hidden, np.float32)
+    words, ones = graph.Shape(graph.input("word_keys", INT, "words", WORD_FEATURES), end=1), np.ones(hidden, np.float32)
 
     def by_word(states: str) -> str:
-        zeros = graph.zeros(words, [shape.hidden])
-        return graph.norm(graph.ScatterND(zeros, owners, graph.Gather(states, places), reduction="add"), ones)
+        summed = graph.ScatterND(graph.zeros(words, [hidden]), owners, graph.Gather(states, places), reduction="add")
+        return graph.norm(summed, ones)
 
-    states = graph.embedding(graph.Reshape(tokens, [-1]), _array(encoder.tokens.weight))
-    positions = graph.Slice(_array(encoder.positions.weight), [0], graph.Shape(tokens, start=1))
+    states = graph.embedding(graph.Reshape(tokens, [-1]), encoder.tokens)
+    positions = graph.Slice(encoder.positions, [0], graph.Shape(tokens, start=1))
     states = graph.Add(graph.Reshape(states, graph.Concat(graph.Shape(tokens), [-1], axis=0)), positions)
-    found = [_norm(graph, graph.Reshape(states, [-1, shape.hidden]), encoder.norm)]
-    for layer in encoder.layers[:layers]:
-        assert isinstance(layer, Layer)
-        found.append(_layer(graph, found[-1], layer, shape, tokens))
-    top = by_word(found[-1])
-    sentence = graph.norm(graph.ReduceSum(found[-1], [0]), ones)
-    return Encoded(found[-1], top, top if middle == layers else by_word(found[middle]), sentence)
+    found = [graph.norm(graph.Reshape(states, [-1, hidden]), *encoder.norm, encoder.epsilon)]
+    for layer in encoder.layers:
+        found.append(_layer(graph, found[-1], layer, encoder, tokens))
+    pooled = [found[-1], found[len(encoder.layers) // 2]] if encoder.layers else found
+    return Encoded(graph.Concat(*map(by_word, pooled), axis=1), graph.norm(graph.ReduceSum(found[-1], [0]), ones))
 
 
-def _norm(graph: Graph, states: str, norm: nn.LayerNorm) -> str:
-    return graph.norm(states, _array(norm.weight), _array(norm.bias), norm.eps)
-
-
-def _layer(graph: Graph, states: str, layer: Layer, shape: EncoderShape, tokens: str) -> str:
-    def linear(value: str, module: nn.Linear, levelled: bool = True) -> str:
-        return graph.linear(value, _array(module.weight), _array(module.bias), levelled)
-
-    size = shape.hidden // shape.heads
-    split = graph.Reshape(linear(states, layer.qkv), graph.Concat(graph.Shape(tokens), [3, shape.heads, size], axis=0))
-    split = graph.Transpose(split, perm=[2, 0, 3, 1, 4])
+def _layer(graph: Graph, states: str, layer: dict[str, Affine], encoder: Encoder, tokens: str) -> str:
+    size = encoder.hidden // encoder.heads
+    shape = graph.Concat(graph.Shape(tokens), [3, encoder.heads, size], axis=0)
+    split = graph.Transpose(graph.Reshape(graph.linear(states, *layer["qkv"]), shape), perm=[2, 0, 3, 1, 4])
     query, key, value = (graph.Gather(split, part) for part in range(3))
     scores = graph.Mul(graph.MatMul(query, graph.Transpose(key, perm=[0, 1, 3, 2])), 1 / math.sqrt(size))
     mixed = graph.Transpose(graph.MatMul(graph.Softmax(scores), value), perm=[0, 2, 1, 3])
-    mixed = linear(graph.Reshape(mixed, [-1, shape.hidden]), layer.out, levelled=False)
-    states = _norm(graph, graph.Add(states, mixed), layer.attended)
-    widened = graph.Gelu(linear(states, layer.up))
-    return _norm(graph, graph.Add(states, linear(widened, layer.down, levelled=False)), layer.finished)
+    mixed = graph.linear(graph.Reshape(mixed, [-1, encoder.hidden]), *layer["out"], levelled=False)
+    states = graph.norm(graph.Add(states, mixed), *layer["attended"], encoder.epsilon)
+    fed = graph.linear(graph.Gelu(graph.linear(states, *layer["up"])), *layer["down"], levelled=False)
+    return graph.norm(graph.Add(states, fed), *layer["finished"], encoder.epsilon)
 
 
 def _exact(graph: Graph, value: str, module: nn.Linear) -> str:
     return graph.Gemm(value, _array(module.weight), _array(module.bias), transB=1)
 
 
-def add_network(graph: Graph, network: Network, known: np.ndarray, encoded: Encoded | None, layers: int) -> None:
+def add_network(graph: Graph, network: Network, known: np.ndarray, encoded: Encoded | None) -> None:
     """Add all that follows the encoder. `known` holds the word features, in the order of their embeddings."""
     keys = graph.Reshape(graph.input("word_keys", INT, "words", WORD_FEATURES), [-1])
     words = graph.embedding(graph.rows_of(keys, known), _array(network.features.weight))
     words = graph.Reshape(words, [-1, WORD_FEATURES * FEATURE_WIDTH])
     if encoded and network.project:
-        vectors = graph.Concat(encoded.top, encoded.middle, axis=1) if layers else encoded.top
-        words = graph.Concat(_exact(graph, vectors, network.project), words, axis=1)
+        words = graph.Concat(_exact(graph, encoded.vectors, network.project), words, axis=1)
     states = graph.Gelu(_exact(graph, words, network.widen)) if network.widen else _bilstm(graph, words, network)
     _add_heads(graph, network.outputs, states, encoded.sentence if encoded else None)
 

@@ -14,7 +14,7 @@ from alambique.config.schema import Fields, Recipe
 from alambique.data.rows.corpus import stable_order
 from alambique.fields.batches import FrozenLayers, Item, Source
 from alambique.fields.dataset import Dataset
-from alambique.fields.encoder import Encoder, load_encoder, narrowed
+from alambique.fields.encoder import Encoder, load_encoder
 from alambique.fields.graph import Graph
 from alambique.fields.losses import Losses, Wanted
 from alambique.fields.mixing import Mixer
@@ -43,8 +43,7 @@ class FieldParts:
         self._dataset, self._device, self._mixer, self._linear = dataset, device, Mixer(dataset), linear
         self._tokenizer = vocabulary.files["tokenizer.json"] if base else None
         self._encoder = _encoder(base, vocabulary.backend, settings) if base else None
-        self._tuned = min(settings.tuned_layers, self._encoder.shape.layers) if self._encoder else 0
-        self._frozen = FrozenLayers(self._encoder, vocabulary.backend, self._tuned) if self._encoder else None
+        self._frozen = FrozenLayers(self._encoder, vocabulary.backend) if self._encoder else None
         rows, wanted = _training_rows(dataset, recipe, teacher)
         keys, uses = np.unique(np.concatenate([row.keys for row in rows]), return_counts=True)
         self._known = np.sort(keys[np.argsort(-uses, kind="stable")[: settings.features]])
@@ -78,25 +77,22 @@ class FieldParts:
         return 1.0
 
     def save(self, folder: Path) -> dict[str, Any]:
-        encoder, frozen = self._encoder, self._frozen
+        encoder = self._encoder
 
         def add_to(graph: Graph) -> None:
-            layers = encoder.shape.layers if encoder else 0
-            encoded = add_encoder(graph, encoder, layers, frozen.middle) if encoder and frozen else None
-            add_network(graph, self.model, self._known, encoded, layers)
+            add_network(graph, self.model, self._known, add_encoder(graph, encoder) if encoder else None)
 
-        weights = {*self.model.parameters(), *(encoder.parameters() if encoder else ())}
+        parameters = sum(map(torch.numel, self.model.parameters())) + (encoder.parameters if encoder else 0)
         outputs = network_outputs(self.model, self._dev, self._device)
-        network = Part(outputs, sum(map(torch.numel, weights)), add_to, self._tokenizer, frozen.window if frozen else 0)
+        network = Part(outputs, parameters, add_to, self._tokenizer, len(encoder.positions) if encoder else 0)
         return save_student(self._dataset, self._linear | {"network": network}, folder)
 
 
 def _encoder(base: ModelRef, tokenizer: Tokenizer, settings: Fields) -> Encoder:
     whole = Tokenizer.from_file(str(base.folder / "tokenizer.json")).get_vocab()
     kept = [whole[token] for token, _ in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1])]
-    depth = base.config.get("num_hidden_layers") or base.config["n_layers"]
-    encoder = load_encoder(base.fetch(), base.config, min(settings.layers, depth), kept)
-    return narrowed(encoder, settings.embedding) if settings.embedding else encoder
+    encoder = load_encoder(base.fetch(), base.config, 0 if settings.embedding else settings.layers, kept)
+    return encoder.narrowed(settings.embedding) if settings.embedding else encoder
 
 
 def _training_rows(dataset: Dataset, recipe: Recipe, teacher: FieldStudent | None) -> tuple[list[Row], list[Wanted]]:

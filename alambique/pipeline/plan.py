@@ -161,7 +161,7 @@ def _field_plan(inputs: Inputs, device: torch.device, precision: Precision) -> P
         raise InputError("a field student trains in one process. Start it without a launcher.")
     words = int(sum(corpus.size for corpus in inputs.training)) // BYTES_A_WORD
     size = size_of(base.config if base else None, settings, words // 10, 0)
-    trained = size.head + min(settings.tuned_layers, size.layers) * size.layer
+    trained = size.head
     vectors = 4 * size.hidden * min(words, settings.rows * 50)
     return Plan(
         parameters=size.parameters,

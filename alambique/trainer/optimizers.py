@@ -19,16 +19,11 @@ class Optimizers:
         assert settings.muon_lr and settings.adamw_lr
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.clip, self.loss_scale = settings.clip, LossScale(enabled=precision == "fp16")
-        # A model may name pretrained parts, by how their names start, that AdamW moves at a share of its rate.
-        shares: dict[str, float] = getattr(model, "rate_shares", {})
-        inner, usual = inner_matrices(model), {n: w for n, w in self.weights.items() if not n.startswith((*shares,))}
-        matrices = [weight for name, weight in usual.items() if name in inner]
-        others = [weight for name, weight in usual.items() if name not in inner]
+        inner = inner_matrices(model)
+        matrices = [weight for name, weight in self.weights.items() if name in inner]
+        others = [weight for name, weight in self.weights.items() if name not in inner]
         self._all: list[torch.optim.Optimizer] = []
         adamw_groups = [{"params": others, "weight_decay": 0.0}] if others else []
-        for start, share in shares.items():
-            if slow := [weight for name, weight in self.weights.items() if name.startswith(start)]:
-                adamw_groups.append({"params": slow, "weight_decay": 0.0, "lr": share * settings.adamw_lr})
         if settings.name == "muon":
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             group = dist.group.WORLD if shared else None

@@ -45,13 +45,23 @@ def test_the_int8_graph_gives_the_states_of_transformers(family, tmp_path):
         "play some jazzy song, now",
     )
     given = token_inputs(pieces(), text, words := split_words(text), 64)
-    wanted = model(torch.tensor(given["tokens"]), output_hidden_states=True).hidden_states[2][0].detach()
-    encoded = add_encoder(graph := Graph(), encoder, 2, 1)
-    graph.output("states", encoded.states, "tokens", 64)
-    graph.output("words", encoded.top, "words", 64)
-    states, by_word = open_session(graph.serialised()).run(None, given | {"word_keys": word_keys(text, words)})
-    assert torch.cosine_similarity(torch.tensor(states), wanted).min() > 0.998
-    assert torch.cosine_similarity(torch.tensor(by_word[2]), wanted[3:5].sum(0), 0) > 0.998  # This is jazz and ##y.
+    _, middle, top, _ = (
+        each[0].detach() for each in model(torch.tensor(given["tokens"]), output_hidden_states=True).hidden_states
+    )
+    encoded = add_encoder(graph := Graph(), encoder)
+    graph.output("vectors", encoded.vectors, "words", 128)
+    graph.output("sentence", encoded.sentence, 1, 64)
+    vectors, sentence = map(
+        torch.tensor, open_session(graph.serialised()).run(None, given | {"word_keys": word_keys(text, words)})
+    )
+    # The third word is the tokens jazz and ##y.
+    pairs = [
+        (vectors[0, :64], top[1]),
+        (vectors[2, :64], top[3:5].sum(0)),
+        (vectors[-1, 64:], middle[-2]),
+        (sentence[0], top.sum(0)),
+    ]
+    assert all(torch.cosine_similarity(ours, theirs, 0) > 0.998 for ours, theirs in pairs)
 
 
 @pytest.mark.parametrize("size", [8, 16, 23])
