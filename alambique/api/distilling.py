@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,9 @@ def shrink(
 @showing_messages()
 def distill(
     *,
-    data: Data,
+    data: Data = None,
     out: Location,
+    from_: Location | None = None,
     teacher: Location | None = None,
     examples: Data = None,
     valid: Data = None,
@@ -66,7 +68,7 @@ def distill(
     concurrency: int | None = None,
     request: Mapping[str, Any] | None = None,
     quant: str | None = None,
-    version: str = "0.1.0",
+    version: str | None = None,
     columns: Mapping[str, str] | None = None,
     device: str = "auto",
     overrides: Mapping[str, Any] | None = None,
@@ -88,7 +90,7 @@ def distill(
     }  # fmt: skip
     if teacher is None and (given := next((name for name, value in asking.items() if value is not None), None)):
         raise InputError(f"--{given.replace('_', '-')} is for the teacher. Give --teacher, or leave it out.")
-    paths = required_paths(data), data_paths(examples), data_paths(valid)
+    paths = (data_paths if from_ else required_paths)(data), data_paths(examples), data_paths(valid)
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (overrides or {}).items()}
 
     from alambique.distill.run import Options
@@ -101,7 +103,7 @@ def distill(
     wishes = Wishes(minutes, shipped_as, start, whole_number(size, "size"), quant and quant.lower(), device, settings)
     taught_by = None if teacher is None else teacher_options(teacher, **asking, device=device)
     options = Options(*paths, dict(columns or {}), (task and str(task)) or None, taught_by, wishes, accuracy, version)
-    return run_distill(options, Path(out), started)
+    return run_distill(replace(options, from_=Path(from_)) if from_ else options, Path(out), started)
 
 
 def _shipped_as(format: str | None, quant: str | None, settings: Mapping[str, Any]) -> Any:

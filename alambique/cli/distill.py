@@ -15,7 +15,6 @@ from alambique.cli.label import (
     Labels,
     MaxRequests,
     RequestFields,
-    Rows,
     SchemaFile,
     System,
     SystemFile,
@@ -48,8 +47,13 @@ def _size(help: str) -> Any:
 @commands.command()
 def distill(
     context: Context,
-    data: Rows,
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write. The same command resumes it.")],
+    data: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Rows, with or without answers, or a log of calls. Repeatable.")
+    ] = None,
+    from_: Annotated[
+        Path | None, Option("--from", metavar="DIR", help="Make the next version of this finished job.")
+    ] = None,
     teacher: Annotated[str | None, Option(metavar="TEACHER", help=TEACHERS)] = None,
     examples: Examples = None,
     valid: Annotated[
@@ -78,7 +82,9 @@ def distill(
     concurrency: Concurrency = None,
     request: RequestFields = None,
     quant: Annotated[str | None, Option(metavar="TYPE", help="Ship a GGUF of this type, such as q4_0.")] = None,
-    version: Annotated[str, Option(metavar="V", help="The release's version.")] = "0.1.0",
+    version: Annotated[
+        str | None, Option(metavar="V", help="The release's version.  [default: 0.1.0, or the next after --from]")
+    ] = None,
     columns: Columns = None,
     device: Device = "auto",
     settings: Annotated[
@@ -96,7 +102,7 @@ def distill(
             format=shipped_as, accuracy=accuracy, task=task, system=system, system_file=system_file, labels=labels,
             schema=schema, tools=tools, api_model=api_model, max_requests=max_requests, concurrency=concurrency,
             request=request_fields(request), quant=quant, version=version, columns=named_columns(columns),
-            device=device, overrides=dict(map(parse_setting, settings or ())),
+            from_=from_, device=device, overrides=dict(map(parse_setting, settings or ())),
         )  # fmt: skip
 
     resumable(context, as_json, work, lambda result: ["", *outcome_lines(result)])

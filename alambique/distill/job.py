@@ -34,7 +34,7 @@ class Job:
             folder / f"{name}.jsonl" for name in ("labelled", "train", "dev", "test", "unanswered", "predictions")
         )
         self.candidates, self.student, self.release = (folder / name for name in ("candidates", "student", "release"))
-        self.report = folder / "report.html"
+        self.report, self.review = folder / "report.html", folder / "review.xlsx"
 
     @property
     def seconds(self) -> float:

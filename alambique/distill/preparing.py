@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from alambique.distill.job import Job
 from alambique.distill.records import RowsRecord
-from alambique.distill.rows import Rows, scored_on, split_rows
+from alambique.distill.rows import Rows, scored_on
 from alambique.distill.teaching import split_with_teacher
 from alambique.files import sha256_file
 from alambique.formatting import counted
@@ -20,15 +20,23 @@ log = logging.getLogger(__name__)
 
 def prepare_rows(job: Job, rows: Rows, teacher: TeacherOptions | None, task_number: str | None) -> RowsRecord:
     """Write train.jsonl, dev.jsonl and test.jsonl, and the rows that have no answer."""
-    frame = learn_frame([*rows.data, *rows.examples], task_number, teacher.tools if teacher else None)[0]
+    if earlier := rows.earlier:
+        earlier.copy_journals(job)
+        frame = earlier.frame
+    else:
+        frame = learn_frame([*rows.data, *rows.examples], task_number, teacher.tools if teacher else None)[0]
     if frame != Frame():
         frame.save(job.folder)
     record = labelling = None
     if teacher:
-        with job.off_the_clock(), open_labeller(teacher, rows.examples or rows.answered, job.labelled) as labeller:
+        shown = rows.examples or rows.earlier_train or rows.answered
+        with job.off_the_clock(), open_labeller(teacher, shown, job.labelled) as labeller:
+            if earlier:
+                earlier.recall_replies(job, labeller, dict(teacher.request))
             split, labelling, record = split_with_teacher(rows, frame, labeller, job.labelled)
     else:
-        split = split_rows(frame.apply(rows.answered), frame.apply(rows.valid))
+        split = rows.split(frame.apply(rows.answered), frame.apply(rows.valid))
+        record = earlier.teacher_on(split.test) if earlier else None
     task = describe_task([*split.train, *split.dev, *split.test])
     sides = {job.train: split.train, job.dev: split.dev, job.test: split.test}
     sides = {path: [replace(row, answer=spelt(task, row.answer or "")) for row in side] for path, side in sides.items()}

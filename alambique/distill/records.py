@@ -29,6 +29,7 @@ class RowsRecord:
     schema: dict[str, Any] | None
     teacher: TeacherRecord | None = None
     labelling: dict[str, Any] | None = None
+    previous: list[str | None] | None = None  # These are the earlier version's answers to the first test rows.
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,24 @@
 """Run the stages of `distill` in order: rows, contest, release and verdict. The same call resumes at any of them."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from alambique.backends.answerers import API
 from alambique.backends.remote import Api, is_url
-from alambique.distill.contest import announce, entrants, hold_contest, request_for
+from alambique.distill.contest import SCORING_SHARE, announce, entrants, hold_contest, request_for
+from alambique.distill.earlier import Earlier
 from alambique.distill.format_1 import set_old_work_aside
 from alambique.distill.job import Job, open_job
 from alambique.distill.preparing import prepare_rows
 from alambique.distill.records import RowsRecord, Verdict
 from alambique.distill.report import write_report
+from alambique.distill.review import write_review
 from alambique.distill.rows import Rows
 from alambique.distill.shipping import ship
 from alambique.distill.verdict import Scored, judge
+from alambique.errors import InputError
 from alambique.evals.predictions import Prediction, write_predictions
 from alambique.files import fingerprint, sha256_file
 from alambique.pipeline.fields import forget_rows
@@ -25,6 +28,8 @@ from alambique.task.description import describe_task
 from alambique.task.files import read_own_examples
 from alambique.task.split import Split
 from alambique.teacher.labelling import TeacherOptions
+
+FIRST_VERSION = "0.1.0"
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +44,38 @@ class Options:
     teacher: TeacherOptions | None
     wishes: Wishes
     accuracy: float | None
-    version: str
+    version: str | None  # By default it is 0.1.0, or the minor version after the earlier job's.
+    from_: Path | None = None
 
 
 def distill(options: Options, out: Path, started: float) -> dict[str, Any]:
     """Return what `distill --json` prints."""
-    check_version(options.version)
+    earlier = _open_earlier(options, options.from_, out) if options.from_ else None
+    options = replace(options, version=options.version or (earlier.next_version if earlier else FIRST_VERSION))
+    if earlier:
+        accuracy = options.accuracy or earlier.result.get("accuracy")
+        options = replace(options, data=[*earlier.fixes(), *options.data], accuracy=accuracy)
+    check_version(str(options.version))
     specs = {"--data": options.data, "--examples": options.examples, "--valid": options.valid}
-    rows = Rows.read(specs, options.columns or None, options.wishes.overrides)
+    rows = Rows.read(specs, options.columns or None, options.wishes.overrides, earlier)
     _check_early(options, rows, out)
     with open_job(out, rows.fingerprints() | _flags(options), started) as job:
         if not job.state.result:
             record = _rows_stage(job, options, rows)
-            del rows  # The job's own files now hold them.
+            del rows, earlier  # The job's own files now hold them.
             try:
                 _finish(job, options, record)
             finally:
                 forget_rows()
         return _with_paths(job)
+
+
+def _open_earlier(options: Options, folder: Path, out: Path) -> Earlier:
+    if folder.resolve() == out.resolve():
+        raise InputError(f"--from and --out are both {out}, and a version is never changed. Choose another --out.")
+    if options.task:
+        raise InputError("--from keeps the earlier job's task. Leave out --task.")
+    return Earlier.open(folder)
 
 
 def _flags(options: Options) -> dict[str, Any]:
@@ -82,7 +101,7 @@ def _check_early(options: Options, rows: Rows, out: Path) -> None:
         Api(
             options.teacher.spec, API, retries=0
         )  # This refuses an address that holds a password, before it is printed.
-    known = [*rows.answered[:2000], *rows.valid[:2000]]
+    known = [*(rows.earlier_train or rows.answered)[:2000], *rows.valid[:2000]]
     task = describe_task(known) if len(known) >= 2 else None
     for student in entrants(task, options.wishes)[:1]:
         request_for(student.sample(options.wishes), out, options.wishes)[0].new_recipe()
@@ -103,7 +122,11 @@ def _rows_stage(job: Job, options: Options, rows: Rows) -> RowsRecord:
     if teacher := options.teacher:
         flags = {"data": options.data, "examples": options.examples, "column": options.columns}
         announce("label", teacher.spec, **flags, system=teacher.system, api_model=teacher.api_model, out=job.labelled)
-    job.state.rows = prepare_rows(job, rows, teacher, options.task)
+    found, wishes = prepare_rows(job, rows, teacher, options.task), options.wishes
+    if rows.earlier:
+        test, seconds = read_own_examples(job.test), 2 * SCORING_SHARE * 60 * wishes.minutes
+        found = replace(found, previous=rows.earlier.answers_to(found.task, test, wishes.device, seconds))
+    job.state.rows = found
     job.save()
     return job.state.rows
 
@@ -115,10 +138,17 @@ def _digest(path: Path) -> str | None:
 def _finish(job: Job, options: Options, rows: RowsRecord) -> None:
     state, wishes = job.state, options.wishes
     train, dev, test, unanswered = map(read_own_examples, (job.train, job.dev, job.test, job.unanswered))
+    if not (job.review.exists() or state.standings):  # It may hold the user's fixes by now.
+        write_review(job.review, train, rows.task.kind in ("label", "labels"), wishes.minutes)
     winner = hold_contest(job, Brief(rows.task, wishes, train, unanswered, job.candidates), dev)
 
     def conclude(scored: Scored) -> Verdict:
         state.verdict = judge(scored, rows, winner, state.standings, wishes, options.accuracy)
+        if previous := (rows.previous or [])[: len(scored.test.examples)]:
+            both = scored.test.examples[: len(previous)]
+            ours, theirs = (rows.task.grade(got, both) for got in (scored.test.texts[: len(both)], previous))
+            against = ours.against(theirs) | {"score": theirs.mean, "n": len(both)}
+            state.verdict = replace(state.verdict, against_previous=against)
         found = zip(
             scored.test.examples, scored.test.texts, scored.test.grades.right, scored.test.confidences, strict=True
         )
@@ -133,7 +163,7 @@ def _finish(job: Job, options: Options, rows: RowsRecord) -> None:
         return state.verdict
 
     if not (state.verdict and job.release.is_dir()):
-        ship(job, Split(train, dev, test), winner, wishes, options.version, conclude)
+        ship(job, Split(train, dev, test), winner, wishes, str(options.version), conclude)
     assert state.verdict
     state.result = asdict(state.verdict) | {"kind": rows.task.kind, "rows": rows.counts, "labelling": rows.labelling}
     state.result |= {"recipe": winner.candidate.recipe, "seconds": round(job.seconds, 1), "report": job.report.name}
@@ -144,6 +174,7 @@ def _with_paths(job: Job) -> dict[str, Any]:
     result = dict(job.state.result or {})
     result["student"] = result["student"] | {"file": str(job.release / Path(result["student"]["file"]).name)}
     paths = {"out": job.folder, "run": job.student, "release": job.release, "predictions": job.predictions}
+    result["review"] = str(job.review) if job.review.exists() else None
     return (
         result | {key: str(path) for key, path in paths.items()} | {"report": result.get("report") and str(job.report)}
     )

@@ -8,10 +8,11 @@ from typing import Any
 
 from alambique.backends.answerers import decides, local_model
 from alambique.distill.records import TeacherRecord
-from alambique.distill.rows import Rows, row_key, scored_on, split_rows
+from alambique.distill.rows import Rows, scored_on
 from alambique.evals.leaks import find_leaks
 from alambique.evals.overlap import telltale
 from alambique.formatting import counted
+from alambique.task.conflicts import row_key
 from alambique.task.example import Example
 from alambique.task.frame import Frame
 from alambique.task.split import Split
@@ -35,10 +36,11 @@ def split_with_teacher(
     whole = {row.row.file.name + row.row.place: row.prompt for row in unseen}
     examples = frame.apply([*given, *(row for row in answered if row_key(row) in wanted)])
     testable = [row for row in examples if row.row.file.name + row.row.place in whole]
-    split = split_rows(examples, frame.apply(unseen) if rows.valid else [], testable)
+    split = rows.split(examples, frame.apply(unseen) if rows.valid else [], testable)
     answers = None
     if scored_on(split.test) == "labels":
-        readings = labeller.ask([whole[row.row.file.name + row.row.place] for row in split.test], expects_faults=True)
+        prompts = [whole.get(row.row.file.name + row.row.place, row.prompt) for row in split.test]
+        readings = labeller.ask(prompts, expects_faults=True)
         answers = [each.answer and frame.read_reply(each.answer) for each in readings]
     teacher = labeller.teacher
     record = TeacherRecord(

@@ -36,6 +36,8 @@ def outcome_lines(result: Result) -> Iterator[str]:
     yield from (f"- {line}" for line in result["advice"])
     if result.get("report"):
         yield f"\nThe scores and the worst errors are in {result['report']}."
+    if result.get("review"):
+        yield f"The answers most likely wrong are in {result['review']}. Fix them there, then give distill --from."
     yield f"The release is in {result['release']} ({human_size(student['bytes'])}). Its README.md shows its use."
 
 

@@ -17,6 +17,7 @@ from alambique.data.rows.columns import ANSWER, ANY_OF, CHOSEN, CLASS, LABEL, OR
 from alambique.data.rows.documents import blank_answer, is_unwanted, to_question
 from alambique.data.rows.joining import as_named, is_joined
 from alambique.data.rows.logs import Call, call_in, conversations_of
+from alambique.data.rows.review_sheet import is_review, with_fix
 from alambique.data.rows.source import MAX_ROWS, Row, exam_rows
 from alambique.data.rows.spans import Span, read_spans
 from alambique.errors import InputError
@@ -65,10 +66,20 @@ def read_examples(
 def _read_together(specs: Sequence[str], columns: Named | None, blank: Blank, purpose: Purpose) -> list[Example]:
     """Return the rows of several paths. Logged calls come last, since a Batch result may be in a later file."""
     columns = as_named(columns)
-    known, parse = partial(is_header, named=columns, asking=True), partial(_example, {})
+    layouts: dict[tuple[str, ...], _Layout] = {}
     found: list[Example | Call] = []
+
+    def known(names: Sequence[str]) -> bool:
+        return is_review(names) or is_header(names, columns, asking=True)
+
+    def parse(row: Row) -> Example | Call:
+        if not is_review(row.fields):
+            return call_in(row) or _example(layouts, row)
+        row.usage.own_form = True
+        return _example(layouts, Row(row.file, row.place, with_fix(row.fields)))
+
     for spec in specs:
-        found += exam_rows(spec, columns, known, lambda row: call_in(row) or parse(row), purpose=purpose)
+        found += exam_rows(spec, columns, known, parse, purpose=purpose)
         if len(found) > MAX_ROWS:
             raise InputError(f"{spec}: with it there are over {MAX_ROWS:,} rows, the limit. Give a part of them.")
     files = groupby((each for each in found if isinstance(each, Example)), lambda each: id(each.row.file))

@@ -21,6 +21,7 @@ from alambique.data.rows.joining import ANSWER_ROLES
 from alambique.data.rows.logs import MARK
 from alambique.data.rows.messages import Message
 from alambique.data.rows.source import Row
+from alambique.data.rows.spans import Span
 from alambique.data.tokens.chat import without_template
 from alambique.digests import read_record, write_record
 from alambique.errors import InputError
@@ -111,7 +112,7 @@ class Frame:
 
     def read_text(self, text: str) -> str:
         """Return the student's input for a plain text, which may or may not be in the template."""
-        return "".join((self.template and self.template.read(Tokens(text))) or [text])
+        return "\n\n".join((self.template and self.template.read(Tokens(text))) or [text])
 
     def read_reply(self, reply: str) -> str:
         """Return a reply as the answer that the student learns. Tool calls come spelled as JSON."""
@@ -131,12 +132,26 @@ class Frame:
                 others[str(cause)] += 1
                 continue
             key = text if is_call(example) and example.origin == "teacher" and answer is not None else number
-            kept[key] = _bare(example, text, answer)
+            kept[key] = _bare(example, text, answer, self._spans_in(example, text))
         for difference, count in others.most_common():
             log.warning(LEFT_OUT, counted(count, "call"), difference)
         if repeats := len(examples) - others.total() - len(kept):
             log.info("Left out %s.", counted(repeats, "repeated call"))
         return list(kept.values())
+
+    def _spans_in(self, example: Example, text: str) -> tuple[Span, ...]:
+        """Return an example's spans as places in `text`, which ends with what the template leaves of its last turn."""
+        whole = example.prompt.turns[-1][1]
+        pieces = (example.spans and self.template and self.template.read(Tokens(whole))) or [whole]
+        moved = []
+        for kind, start, end in example.spans:
+            for index, piece in enumerate(pieces):
+                tail, at = "\n\n".join(pieces[index:]), whole.find(piece, max(end - len(piece), 0), start + len(piece))
+                if at >= 0 and text.endswith(tail):
+                    shift = len(text) - len(tail) - at
+                    moved.append((kind, start + shift, end + shift))
+                    break
+        return tuple(moved)
 
 
 def depends_on_today(asked: Asked, text: str, answer: str) -> bool:
@@ -155,7 +170,7 @@ def _digests(turns: Sequence[Message]) -> tuple[str, ...]:
     return tuple(digest([turn["role"], without_template([turn], {})]) for turn in turns)
 
 
-def _bare(example: Example, text: str, answer: str | None) -> Example:
+def _bare(example: Example, text: str, answer: str | None, spans: tuple[Span, ...]) -> Example:
     """Return the example without its system prompt, which must reach no file that is made from it."""
     row = example.row
     if is_call(example):
@@ -163,7 +178,6 @@ def _bare(example: Example, text: str, answer: str | None) -> Example:
             k: row.fields[k] for k in ("id", MARK) if k in row.fields
         }
         row = Row(row.file, row.place, fields)
-    spans = example.spans if text == example.prompt.turns[-1][1] else ()
     return replace(example, row=row, prompt=Prompt((("user", text),), bare=True), answer=answer, spans=spans)
 
 

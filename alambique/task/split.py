@@ -90,6 +90,11 @@ def near_copy_groups(texts: Sequence[str]) -> list[int]:
     return connected_components(graph, directed=False)[1].tolist()
 
 
+def rank_of(example: Example) -> int:
+    """Return an example's place in an order that is random, and depends on its input alone."""
+    return xxh64_intdigest(example.prompt.text.encode("utf-8", "replace"))
+
+
 def held_out_size(rows: int, share: float = TEST_SHARE) -> int:
     return min(MOST_ROWS, max(int(share * rows), min(FEWEST_ROWS, rows // 5)))
 
@@ -107,7 +112,7 @@ def split_examples(
     """
     groups = near_copy_groups([each.prompt.text for each in (*examples, *test)])
     taken, sizes = set(groups[len(examples) :]), Counter(groups)
-    ranks = [xxh64_intdigest(each.prompt.text.encode("utf-8", "replace")) for each in examples]
+    ranks = list(map(rank_of, examples))
     order = sorted(range(len(examples)), key=ranks.__getitem__)
     size = held_out_size(len(sizes))
     # A group that is much of the data, as rows made from one template are, is of more use in training.

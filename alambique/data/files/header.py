@@ -146,6 +146,7 @@ class Usage:
     def __init__(self) -> None:
         self.roles: dict[str, str] = {}  # It maps a column to its role.
         self.marker: str | None = None  # This is the first mark of a chat template that the rows held.
+        self.own_form = False  # Alambique wrote the file, so the named columns are meant for another.
         self._seen: dict[str, Any] = {}
 
     def see(self, names: Iterable[str]) -> None:
@@ -175,6 +176,8 @@ class Usage:
 
     def report(self, place: str, named: Named | None) -> None:
         """Check the named columns, and log the roles unless every column is called after its own."""
+        if self.own_form:
+            return
         self.check(place, named)
         if self.unused or any(field_key(name) not in (role, "state", "text") for name, role in self.roles.items()):
             shown = os.path.relpath(place) if os.path.isabs(place) and place.startswith(os.getcwd()) else place

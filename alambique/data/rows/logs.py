@@ -45,6 +45,7 @@ def call_in(row: Row) -> Call | None:
     if call := _unwrap(row, row.fields):
         share_tools(call.request)  # It may have been a cell of JSON text.
         row.usage.roles.update((name, field_key(name)) for name in row.fields)  # No column is reported as unused.
+        row.usage.own_form = MARK in row.fields
     return call
 
 

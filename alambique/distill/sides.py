@@ -1,0 +1,104 @@
+"""Add rows to a split that exists. Its rows keep their sides, so that two versions can be compared on its test."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from alambique.distill.conforming import conformed
+from alambique.formatting import counted
+from alambique.task.calls import is_from_serve
+from alambique.task.conflicts import row_key, with_one_answer
+from alambique.task.example import Example
+from alambique.task.fields import parse_structure
+from alambique.task.split import DEV_SHARE, MOST_ROWS, TEST_SHARE, Split, near_copy_groups, rank_of
+
+SIDES = ("train", "dev", "test")
+LARGEST_HELD_OUT_GROUP = 10
+
+log = logging.getLogger(__name__)
+
+
+def is_picked(row: Example) -> bool:
+    """Say whether a row is there because a model found it hard. Such rows are no fair sample to score on."""
+    return row.origin == "corrected" or is_from_serve(row)
+
+
+def extend_split(
+    split: Split, rows: Sequence[Example], valid: Sequence[Example], may_test: Callable[[Example], bool]
+) -> Split:
+    """Return the split with `rows` in it, and with `valid` in its test.
+
+    A row whose input is there already may replace that one's answer. Dev and test take their usual shares of the rest.
+    """
+    old = [*split.train, *split.dev, *split.test]
+    before = {row_key(row): (side, row) for side in SIDES for row in getattr(split, side)}
+    testable, wanted = {row_key(row) for row in rows if may_test(row)}, set(map(row_key, valid))
+    held_out = {key for key, (side, _) in before.items() if side != "train"}
+    added = conformed([*(row for row in rows if not (is_from_serve(row) and row_key(row) in held_out)), *valid], old)
+    keys = set(map(row_key, added))
+    sides: dict[str, list[Example]] = {side: [] for side in (*SIDES, "new")}
+    changed = Counter[str]()
+    for row in with_one_answer([*old, *added], keys):
+        side, was = before.get(key := row_key(row), ("new", row))
+        sides[side].append(row)
+        changed[side] += key in keys and _value(row) != _value(was)
+    new = _place(sides, wanted, testable)
+    _report(changed, new)
+    return Split(sides["train"], sorted(sides["dev"], key=rank_of)[::-1], sorted(sides["test"], key=rank_of))
+
+
+def _value(row: Example) -> object:
+    return row.answer if (value := parse_structure(row.answer or "")) is None else value
+
+
+def _place(sides: dict[str, list[Example]], wanted: set[str], testable: set[str]) -> dict[str, list[Example]]:
+    """Move the new rows to their sides, and return them by side, with those that were left out."""
+    new = sorted(sides.pop("new"), key=rank_of)
+    numbers = iter(near_copy_groups([row.prompt.text for rows in (*sides.values(), new) for row in rows]))
+    taken = {side: {next(numbers) for _ in rows} for side, rows in sides.items()}
+    grouped = list(zip(new, numbers, strict=True))
+    sizes, placed = Counter(group for _, group in grouped), dict[int, str]()
+
+    def hold_out(side: str, rows: Sequence[tuple[Example, int]], share: float) -> None:
+        room = min(int(share * len(rows)), MOST_ROWS - len(sides[side])) if share < 1 else len(rows)
+        for row, group in rows:
+            if room > 0 and not any(group in groups for groups in taken.values()):
+                placed[id(row)], room = side, room - 1
+                taken[side].add(group)
+
+    fair = [
+        (row, group)
+        for row, group in grouped
+        if not (is_picked(row) or row.origin == "written" or row_key(row) in wanted)
+        and sizes[group] <= LARGEST_HELD_OUT_GROUP
+    ]
+    hold_out("test", [pair for pair in grouped if row_key(pair[0]) in wanted], 1)
+    hold_out("test", [pair for pair in fair if row_key(pair[0]) in testable], TEST_SHARE)
+    hold_out("dev", fair[::-1], DEV_SHARE)
+    found: dict[str, list[Example]] = {side: [] for side in (*SIDES, "left out")}
+    for row, group in grouped:
+        barred = group in taken["dev"] or group in taken["test"] or row_key(row) in wanted
+        found[placed.get(id(row), "left out" if barred else "train")].append(row)
+    for side in SIDES:
+        sides[side] += found[side]
+    return found
+
+
+def _report(changed: Counter[str], new: dict[str, list[Example]]) -> None:
+    counts = {side: len(rows) for side, rows in new.items()}
+    log.info(
+        "%s replaced. Of %s, %s.",
+        counted(changed.total(), "answer"),
+        counted(sum(counts.values()), "new row"),
+        "{train:,} train, {dev:,} join dev, {test:,} join the test, and {left out:,} are near-copies of rows on "
+        "another side".format_map(counts),
+    )
+    for side in SIDES[1:]:
+        if changed[side]:
+            log.warning(
+                "The new answer of %s corrects the %s set, and was not trained on.",
+                counted(changed[side], f"{side} row"),
+                side,
+            )
+    if fixes := sum(row.origin == "corrected" for row in new["left out"]):
+        log.warning("Not trained on, as near-copies of dev or test rows: %s.", counted(fixes, "corrected row"))
