@@ -65,6 +65,7 @@ def distill(
     tools: Any = None,
     api_model: str | None = None,
     max_requests: int | None = None,
+    write: int | None = None,
     concurrency: int | None = None,
     request: Mapping[str, Any] | None = None,
     quant: str | None = None,
@@ -85,25 +86,32 @@ def distill(
     if processes() > 1:
         raise InputError("distill runs in one process. Start it without a launcher.")
     asking: dict[str, Any] = {
-        "system": system, "system_file": system_file, "labels": labels, "schema": schema, "tools": tools,
-        "api_model": api_model, "max_requests": max_requests, "concurrency": concurrency, "request": request or None,
+        "system": system, "system_file": system_file, "api_model": api_model, "max_requests": max_requests,
+        "write": write, "concurrency": concurrency, "request": request or None,
     }  # fmt: skip
     if teacher is None and (given := next((name for name, value in asking.items() if value is not None), None)):
         raise InputError(f"--{given.replace('_', '-')} is for the teacher. Give --teacher, or leave it out.")
-    paths = (data_paths if from_ else required_paths)(data), data_paths(examples), data_paths(valid)
+    # A teacher that is told the task can write all of the inputs.
+    is_told = teacher is not None and any(each is not None for each in (system, system_file, labels, tools, examples))
+    paths = (data_paths if is_told or from_ else required_paths)(data), data_paths(examples), data_paths(valid)
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (overrides or {}).items()}
 
     from alambique.distill.run import Options
     from alambique.distill.run import distill as run_distill
     from alambique.models.resolve import resolve
     from alambique.students.protocol import Wishes
+    from alambique.task.spec import AnswerShape
+    from alambique.teacher.declared import read_shape
 
     start = resolve(os.fspath(base)).check_model() if base else None
     shipped_as = _shipped_as(format, quant, settings)
     wishes = Wishes(minutes, shipped_as, start, whole_number(size, "size"), quant and quant.lower(), device, settings)
-    taught_by = None if teacher is None else teacher_options(teacher, **asking, device=device)
+    shape = {"labels": labels, "schema": schema, "tools": tools}
+    taught_by = None if teacher is None else teacher_options(teacher, **asking, **shape, device=device)
+    declared = taught_by.declared if taught_by else AnswerShape.declared(*read_shape(**shape))
     options = Options(*paths, dict(columns or {}), (task and str(task)) or None, taught_by, wishes, accuracy, version)
-    return run_distill(replace(options, from_=Path(from_)) if from_ else options, Path(out), started)
+    options = replace(options, from_=Path(from_) if from_ else None, declared=declared)
+    return run_distill(options, Path(out), started)
 
 
 def _shipped_as(format: str | None, quant: str | None, settings: Mapping[str, Any]) -> Any:

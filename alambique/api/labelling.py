@@ -65,24 +65,20 @@ def teacher_options(
     concurrency: int | None = None,
     request: Mapping[str, Any] | None = None,
     device: str = "auto",
+    write: int | None = None,
 ) -> "TeacherOptions":
     """Check the teacher's keywords, which `label` and `distill` share, and read the files that they name."""
-    from alambique.teacher.declared import read_labels, read_schema, read_text, read_tools
+    from alambique.teacher.declared import read_shape, read_text
 
-    shaping = [
-        name for name, value in {"labels": labels, "schema": schema, "tools": tools}.items() if value is not None
-    ]
-    if len(shaping) > 1:
-        raise InputError(f"--{shaping[0]} and --{shaping[1]} each give the answer's shape. Leave one out.")
     if system is not None and system_file is not None:
         raise InputError("give either --system or --system-file.")
     if (whole_number(concurrency, "concurrency") or 0) > MAX_CONCURRENCY:
         raise InputError(f"--concurrency is {concurrency}, and the limit is {MAX_CONCURRENCY}.")
     fields = (
         system if system_file is None else read_text(system_file, "--system-file"), api_model, device,
-        None if labels is None else read_labels(labels), None if schema is None else read_schema(schema),
-        None if tools is None else read_tools(tools), whole_number(max_requests, "max_requests"),
+        *read_shape(labels, schema, tools), whole_number(max_requests, "max_requests"),
         whole_number(concurrency, "concurrency"), _request_fields(request or {}),
+        write and whole_number(write, "write"),
     )  # fmt: skip
     from alambique.teacher.labelling import TeacherOptions  # It loads torch, which a bad flag need not wait for.
 

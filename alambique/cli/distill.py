@@ -79,6 +79,10 @@ def distill(
     tools: ToolsFile = None,
     api_model: ApiModel = None,
     max_requests: MaxRequests = None,
+    write: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Have the teacher write N inputs.  [default: some, if rows are too few]"),
+    ] = None,
     concurrency: Concurrency = None,
     request: RequestFields = None,
     quant: Annotated[str | None, Option(metavar="TYPE", help="Ship a GGUF of this type, such as q4_0.")] = None,
@@ -102,7 +106,7 @@ def distill(
             format=shipped_as, accuracy=accuracy, task=task, system=system, system_file=system_file, labels=labels,
             schema=schema, tools=tools, api_model=api_model, max_requests=max_requests, concurrency=concurrency,
             request=request_fields(request), quant=quant, version=version, columns=named_columns(columns),
-            from_=from_, device=device, overrides=dict(map(parse_setting, settings or ())),
+            from_=from_, write=write, device=device, overrides=dict(map(parse_setting, settings or ())),
         )  # fmt: skip
 
     resumable(context, as_json, work, lambda result: ["", *outcome_lines(result)])

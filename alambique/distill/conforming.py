@@ -54,9 +54,9 @@ def _labels_in(task: Task, answer: str) -> list[str]:
     return label_parts(answer) if task.kind == "labels" else [answer.strip()]
 
 
-def _respelt(task: Task, row: Example, spell: Callable[[str, bool], str]) -> str:
+def _respelt(task: Task, row: Example, spell: Callable[[str, bool], str]) -> str | None:
     if not row.answer:
-        return task.empty or ""
+        return None if row.answer is None else task.empty or ""
     labels = [spell(label, row.origin == "teacher") for label in _labels_in(task, row.answer)]
     if task.kind == "labels" or (task.kind == "label" and len(labels) != 1):
         return json.dumps(labels, ensure_ascii=False)

@@ -125,7 +125,8 @@ class Earlier:
         record = self.job.state.rows and self.job.state.rows.teacher
         if not (record and record.answers and len(record.answers) == len(self.split.test)):
             return {}
-        return dict(zip(map(row_key, self.split.test), record.answers, strict=True))
+        pairs, unscored = zip(map(row_key, self.split.test), record.answers, strict=True), set(record.unscored)
+        return dict(pair for place, pair in enumerate(pairs) if place not in unscored)
 
     def copy_journals(self, job: Job) -> None:
         """Keep every earlier version's paid replies in `job`, whose successors may need them."""

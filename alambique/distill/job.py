@@ -20,7 +20,8 @@ STATE_FILE, LOCK_FILE = "distill.json", ".lock"
 _STATE = TypeAdapter(State)
 
 # A flag may be corrected until a stage that depends on it has been stored.
-_ROWS_FLAGS = ("--data", "--examples", "--valid", "--teacher", "--api-model", "--system", "--task", "--from")
+_TEACHER_FLAGS = ("--teacher", "--api-model", "--system", "--max-requests", "--write")
+_ROWS_FLAGS = ("--data", "--examples", "--valid", *_TEACHER_FLAGS, "--labels, --schema or --tools", "--task", "--from")
 _STUDENT_FLAGS = ("--base", "--size", "--minutes", "--quant", "--format", "--set")
 _RELEASE_FLAGS = ("--version", "--accuracy")
 

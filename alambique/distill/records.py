@@ -18,6 +18,7 @@ class TeacherRecord:
     answers_per_second: float | None
     licence: str | None
     answers: list[str | None] | None  # These are to the test rows, if those have the user's own answers.
+    unscored: list[int] = field(default_factory=list)  # These test rows were not reached, or the server failed on them.
 
 
 @dataclass(frozen=True)

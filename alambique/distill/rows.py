@@ -9,6 +9,7 @@ from typing import Any
 from alambique.data.rows.columns import OPTIONS
 from alambique.data.rows.logs import MARK
 from alambique.distill.earlier import Earlier
+from alambique.distill.few_rows import FEW_ROWS, split_few, with_written
 from alambique.distill.records import ScoredOn
 from alambique.distill.sides import extend_split, is_picked
 from alambique.errors import InputError
@@ -55,11 +56,14 @@ class Rows:
                 if row.row.column(OPTIONS, "options"):
                     raise ValueError("the row lists its own options. For such rows, use `alambique train dinah-mini`.")
         check_lengths([*rows.data, *rows.examples, *rows.valid])
-        _check_enough(
-            [*rows.data, *rows.examples, *rows.earlier_train],
-            f"a student needs at least {FEWEST_ROWS} different rows, and hundreds to do well.",
-        )
         return rows
+
+    def check_enough(self) -> None:
+        _check_enough(
+            [*self.data, *self.examples, *self.earlier_train],
+            f"a student needs at least {FEWEST_ROWS} different rows, and hundreds to do well. "
+            "A --teacher that takes instructions can write more.",
+        )
 
     @property
     def answered(self) -> list[Example]:
@@ -126,6 +130,9 @@ def _check_enough(rows: Sequence[Example], problem: str) -> None:
 
 def split_rows(examples: list[Example], valid: list[Example], testable: list[Example] | None = None) -> Split:
     """Split the rows. The test is of the user's own answers if enough of those are `testable`."""
+    if written := [row for row in examples if row.origin == "written"]:
+        real = [row for row in examples if row.origin != "written"]
+        return with_written((split_few if len(real) < FEW_ROWS else split_rows)(real, valid, testable), written)
     own = [row for row in (examples if testable is None else testable) if row.origin in OWN]
     # Where a teacher supplies the bulk, the user's own labels are worth more as a test than as training.
     size = min(max(held_out_size(len(examples)), FEWEST_TEST_ROWS), len(own) // 2)

@@ -8,6 +8,7 @@ from typing import Any
 from alambique.backends.answerers import API
 from alambique.backends.remote import Api, is_url
 from alambique.distill.contest import SCORING_SHARE, announce, entrants, hold_contest, request_for
+from alambique.distill.declared import as_declared
 from alambique.distill.earlier import Earlier
 from alambique.distill.format_1 import set_old_work_aside
 from alambique.distill.job import Job, open_job
@@ -15,7 +16,7 @@ from alambique.distill.preparing import prepare_rows
 from alambique.distill.records import RowsRecord, Verdict
 from alambique.distill.report import write_report
 from alambique.distill.review import write_review
-from alambique.distill.rows import Rows
+from alambique.distill.rows import FEWEST_ROWS, Rows
 from alambique.distill.shipping import ship
 from alambique.distill.verdict import Scored, judge
 from alambique.errors import InputError
@@ -26,6 +27,7 @@ from alambique.release.versions import check_version
 from alambique.students.protocol import Brief, Wishes
 from alambique.task.description import describe_task
 from alambique.task.files import read_own_examples
+from alambique.task.spec import AnswerShape
 from alambique.task.split import Split
 from alambique.teacher.labelling import TeacherOptions
 
@@ -46,6 +48,7 @@ class Options:
     accuracy: float | None
     version: str | None  # By default it is 0.1.0, or the minor version after the earlier job's.
     from_: Path | None = None
+    declared: AnswerShape | None = None
 
 
 def distill(options: Options, out: Path, started: float) -> dict[str, Any]:
@@ -58,8 +61,10 @@ def distill(options: Options, out: Path, started: float) -> dict[str, Any]:
     check_version(str(options.version))
     specs = {"--data": options.data, "--examples": options.examples, "--valid": options.valid}
     rows = Rows.read(specs, options.columns or None, options.wishes.overrides, earlier)
+    given = rows.fingerprints()
+    rows = as_declared(rows, options.declared) if options.declared else rows
     _check_early(options, rows, out)
-    with open_job(out, rows.fingerprints() | _flags(options), started) as job:
+    with open_job(out, given | _flags(options), started) as job:
         if not job.state.result:
             record = _rows_stage(job, options, rows)
             del rows, earlier  # The job's own files now hold them.
@@ -85,17 +90,23 @@ def _flags(options: Options) -> dict[str, Any]:
         "--set": wishes.overrides,
         "--teacher": teacher and teacher.spec,
         "--api-model": teacher and teacher.api_model,
+        "--labels, --schema or --tools": options.declared and asdict(options.declared),
     }
     flags = {f"--{key}": getattr(wishes, key) for key in ("size", "minutes", "quant")}
     flags |= {f"--{key}": getattr(options, key) for key in ("version", "accuracy", "task")}
     flags |= {"--system": teacher and teacher.system, "--base": wishes.base and wishes.base.revision}
     flags |= {"--format": wishes.format}
+    flags |= {"--max-requests": teacher and teacher.max_requests, "--write": teacher and teacher.write}
     return flags | {flag: fingerprint(value) for flag, value in hashed.items()}
 
 
 def _check_early(options: Options, rows: Rows, out: Path) -> None:
     """Refuse now what would otherwise fail only after the teacher has been paid."""
+    limit = options.teacher and options.teacher.max_requests
+    if limit and limit + len(rows.answered) + len(rows.earlier_train) < FEWEST_ROWS:
+        raise InputError(f"--max-requests is {limit}, and a student needs at least {FEWEST_ROWS} answers. Raise it.")
     if not options.teacher:
+        rows.check_enough()
         rows.check_answered()
     elif is_url(options.teacher.spec):
         Api(
@@ -119,10 +130,12 @@ def _rows_stage(job: Job, options: Options, rows: Rows) -> RowsRecord:
         log.warning("%s has changed, so it is written again. The changed file is now %s.", path, kept.name)
     if not found:
         set_old_work_aside(job.folder)
-    if teacher := options.teacher:
+    teacher = options.teacher
+    # `label` neither chooses nor writes rows, and takes a shape only as it was typed.
+    if teacher and options.data and not (options.declared or teacher.max_requests or teacher.write):
         flags = {"data": options.data, "examples": options.examples, "column": options.columns}
         announce("label", teacher.spec, **flags, system=teacher.system, api_model=teacher.api_model, out=job.labelled)
-    found, wishes = prepare_rows(job, rows, teacher, options.task), options.wishes
+    found, wishes = prepare_rows(job, rows, teacher, options.task, options.declared, options.wishes), options.wishes
     if rows.earlier:
         test, seconds = read_own_examples(job.test), 2 * SCORING_SHARE * 60 * wishes.minutes
         found = replace(found, previous=rows.earlier.answers_to(found.task, test, wishes.device, seconds))

@@ -17,6 +17,7 @@ FLOOR = 0.5
 TARGET = {"accuracy": 0.95, "f1": 0.95, "chrf": 0.8}  # Sure answers must reach this, or the teacher's score.
 HIGHEST_TARGET = 0.99  # No number of rows could show that a student is always right.
 UNDERTRAINED = 0.9
+PER_ROW = ("answers", "unscored")
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ def judge(
     accuracy: float | None,
 ) -> Verdict:
     task, test = rows.task, scored.test
-    answers = rows.teacher.answers if rows.teacher else None
-    theirs = task.grade(answers[: len(test.examples)], test.examples) if answers else None
+    ours, theirs = _beside_teacher(rows, test)
     target = accuracy or _default_target(task.metric, theirs)
     threshold = choose_threshold(scored.dev.grades, scored.dev.confidences, target)
     baselines = task.baselines(test.examples)
@@ -56,7 +56,9 @@ def judge(
         sha256=sha256_file(scored.file),
         file_scored=scored.file_scored,
     )
-    teacher = {key: value for key, value in asdict(rows.teacher).items() if key != "answers"} if rows.teacher else None
+    teacher = (
+        {key: value for key, value in asdict(rows.teacher).items() if key not in PER_ROW} if rows.teacher else None
+    )
     advice = _advice(student, rows, theirs, winner, wishes) if reason else []
     if theirs and theirs.mean < ENOUGH[task.metric]:
         advice.insert(0, "The teacher is weak on your labels. A larger one, or a clearer --system, would raise both.")
@@ -67,7 +69,7 @@ def judge(
     return Verdict(
         student=student,
         teacher=teacher and teacher | (asdict(theirs.score()) if theirs else {"score": None}),
-        against_teacher=test.grades.against(theirs) if theirs else None,
+        against_teacher=ours.against(theirs) if theirs else None,
         baselines=[Entry(name, grades.mean) for name, grades in baselines.items()],
         candidates=[Entry(e.title, e.score, e.parameters, e.seconds, e == winner) for e in standings],
         fields=field_scores(task.kind, test.texts, [each.answer or "" for each in test.examples])
@@ -80,6 +82,16 @@ def judge(
         scored_on=rows.scored_on,
         advice=advice,
     )
+
+
+def _beside_teacher(rows: RowsRecord, test: Answered) -> tuple[Grades, Grades | None]:
+    """Return the student's and the teacher's grades, on the test rows that both answered."""
+    answers, unscored = (rows.teacher.answers, set(rows.teacher.unscored)) if rows.teacher else (None, set())
+    places, texts = [place for place in range(len(test.examples)) if place not in unscored], test.texts
+    if not (answers and places):
+        return test.grades, None
+    examples, grade = [test.examples[place] for place in places], rows.task.grade
+    return grade([texts[at] for at in places], examples), grade([answers[at] for at in places], examples)
 
 
 def _default_target(metric: str, teacher: Grades | None) -> float:

@@ -1,9 +1,9 @@
 """Run the frozen encoder over the rows once, and give them to the training loop in batches of similar length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from alambique.fields.network_graph import add_encoder
 from alambique.fields.targets import Row
 from alambique.models.progress import Progress
 from alambique.runtime.student import open_session, token_inputs, usable_cores
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,17 @@ class FrozenLayers:
         self._session = open_session(graph.serialised())
 
     def run(self, rows: Sequence[Row]) -> list[Frozen]:
+        return self._each(self._run, rows)
+
+    def sentences(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Return only each row's sentence vector, which takes far less memory."""
+        return self._each(lambda row: self._run(row).sentence, rows)
+
+    def _each(self, encode: Callable[[Row], T], rows: Sequence[Row]) -> list[T]:
         progress, found = Progress(len(rows), "rows encoded"), []
         pool = ThreadPoolExecutor(usable_cores())
         try:
-            for frozen in pool.map(self._run, rows):
+            for frozen in pool.map(encode, rows):
                 found.append(frozen)
                 progress.advance(1)
         finally:

@@ -67,7 +67,7 @@ class FieldsStudent:
             max(seconds, FEWEST_SECONDS),
         )
         if len(own) == 1:
-            return self._network(brief, load, "network", _recipe_for(brief), linear, seconds)
+            return self._network(brief, load, "network", recipe_for(brief), linear, seconds)
         if "tiny" in own or own["network"].score is None:
             return (
                 None if "words" in own or "tiny" in own else self._network(brief, load, "words", WORDS, linear, seconds)
@@ -137,7 +137,7 @@ class FieldsStudent:
         return release / MODEL_FILE, self.open(ModelRef(release), "cpu")
 
 
-def _recipe_for(brief: Brief) -> str:
+def recipe_for(brief: Brief) -> str:
     if brief.wishes.overrides.get("fields.encoder") is False:
         return WORDS
     return ENGLISH if brief.is_english and not brief.wishes.base else MULTILINGUAL

@@ -46,10 +46,14 @@ def plain_answer(answer: str) -> str:
 
 
 def shape_of(examples: Sequence[Example]) -> AnswerShape:
-    filled = [each for each in examples if each.answer]
-    sample = filled[:: 1 + len(filled) // SHAPED_ROWS]
-    are_labels = any(each.answer_role == "label" for each in sample)
-    return AnswerShape.of([each.answer or "" for each in sample], are_labels, [each.prompt.text for each in sample])
+    """Return the shape that the examples' answers show."""
+    are_labels = any(each.answer_role == "label" for each in examples)
+
+    def of(rows: Sequence[Example]) -> AnswerShape:
+        return AnswerShape.of([each.answer or "" for each in rows], are_labels, [each.prompt.text for each in rows])
+
+    shape = of(examples[:: 1 + len(examples) // SHAPED_ROWS])
+    return of(examples) if shape.labels and len(examples) >= SHAPED_ROWS else shape  # A sample may lack a rare label.
 
 
 def describe_task(examples: Sequence[Example]) -> Task:

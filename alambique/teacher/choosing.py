@@ -64,12 +64,14 @@ def choose_rows(
     def next_round(count: int, seed: int) -> dict[str, Any]:
         candidates = random.Random(seed).sample(sorted(waiting), min(len(waiting), max(CANDIDATES, count)))
         score = None
-        if len(answered) >= SMALLEST_ROUND and len({row.answer for row in answered}) > 1:
+        # A student that knows only written rows is least sure of the oddest real ones, which teach little.
+        real = sum(row.origin != "written" for row in answered)
+        if real >= SMALLEST_ROUND and len({row.answer for row in answered}) > 1:
             predict = fit(list(answered))
             score = float(scores_of(predict, dev, labeller.prompt.shape.kind).mean()) if dev else None
             if score is not None and _has_plateaued([*(each for _, each in curve), score]):
                 return {"rows": [], "score": score}
-            confidences = [each.confidence for each in predict([pool[index].prompt.text for index in candidates])]
+            confidences = [each.confidence for each in predict([texts[index] for index in candidates])]
             candidates = [candidates[place] for place in np.argsort(confidences, kind="stable")[: SHORTLIST * count]]
         return {"rows": [candidates[place] for place in spread([texts[i] for i in candidates], count)], "score": score}
 
@@ -98,7 +100,7 @@ def choose_rows(
 
 def scores_of(predict: Predict, rows: Sequence[Example], kind: Kind) -> np.ndarray:
     """Return a student's score on each of the answered rows, from 0 to 1."""
-    got = [answer_text(each.value) for each in predict([row.prompt.text for row in rows])]
+    got = [answer_text(each.value) for each in predict([input_of(row.prompt) for row in rows])]
     return grade(kind, got, [row.answer or "" for row in rows]).right
 
 

@@ -27,6 +27,18 @@ NAMES = (*LABEL, *CLASS, "labels", "rotulos", "name", "nome")
 DESCRIPTIONS = ("description", "descricao", "definition", "definicao", "meaning")
 
 
+def read_shape(labels: Any, schema: Any, tools: Any) -> tuple[dict[str, str] | None, Schema | None, list[Tool] | None]:
+    """Return what --labels, --schema and --tools hold. At most one may be given."""
+    flags = {"--labels": labels, "--schema": schema, "--tools": tools}
+    if len(given := [flag for flag, value in flags.items() if value is not None]) > 1:
+        raise InputError(f"{given[0]} and {given[1]} each give the answer's shape. Leave one out.")
+    return (
+        None if labels is None else read_labels(labels),
+        None if schema is None else read_schema(schema),
+        None if tools is None else read_tools(tools),
+    )
+
+
 def read_text(place: str | os.PathLike[str], flag: str) -> str:
     return "".join(read_lines(_file(place, flag))).strip()
 

@@ -10,6 +10,7 @@ from alambique.backends.requests import Budget
 from alambique.errors import AlambiqueError
 from alambique.files import fingerprint
 from alambique.formatting import counted, duration
+from alambique.task.example import Example
 from alambique.task.prompts import Prompt
 from alambique.teacher.journal import Journal
 from alambique.teacher.prompt import Reading, TeacherPrompt
@@ -41,6 +42,10 @@ class Labeller:
 
     def unanswered(self, prompts: Sequence[Prompt]) -> dict[str, Prompt]:
         return {key: prompt for prompt in prompts if self._reply(key := key_of(prompt)) is None}
+
+    def with_replies(self, rows: Sequence[Example]) -> list[Example]:
+        """Return the rows that need no request: those that have an answer, or that were asked about."""
+        return [row for row in rows if row.answer is not None or self._reply(key_of(row.prompt))]
 
     def cost(self, requests: int) -> str:
         """Say what so many more requests will take, from the replies so far, as a phrase that may be empty."""

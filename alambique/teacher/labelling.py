@@ -21,6 +21,7 @@ from alambique.files import fingerprint, write_text
 from alambique.formatting import counted
 from alambique.task.example import Example, read_rows_by_flag
 from alambique.task.metrics import Grades, Kind, grade
+from alambique.task.prompts import Prompt
 from alambique.task.schemas import Schema
 from alambique.task.spec import AnswerShape, Tool
 from alambique.teacher.journal import open_journal
@@ -47,6 +48,7 @@ class TeacherOptions:
     max_requests: int | None = None  # It counts all the runs on one output.
     concurrency: int | None = None
     request: Mapping[str, Any] = field(default_factory=dict)
+    write: int | None = None  # `distill` has so many inputs written. By default that depends on how many there are.
 
     @property
     def declared(self) -> AnswerShape | None:
@@ -142,7 +144,8 @@ def label_rows(
     labeller: Labeller, rows: Sequence[Example], examples: Sequence[Example], out: Path
 ) -> tuple[list[Example], dict[str, Any]]:
     """Write `rows` with their answers, and return those that have one and the counts. A row keeps its own answer."""
-    readings = _ask_with_estimate(labeller, [row for row in rows if row.answer is None])
+    say_cost(labeller, prompts := [row.prompt for row in rows if row.answer is None])
+    check_some_usable(readings := labeller.ask(prompts))
     own, shape = [row for row in (*examples, *rows) if row.answer is not None], labeller.prompt.shape
     are_labels = decides(labeller.teacher) or (shape.is_declared and shape.labels)
     role: Any = "label" if are_labels or any(row.answer_role == "label" for row in own) else "completion"
@@ -181,16 +184,13 @@ def label_rows(
     }
 
 
-def _ask_with_estimate(labeller: Labeller, rows: Sequence[Example]) -> list[Reading]:
-    prompts = [row.prompt for row in rows]
+def say_cost(labeller: Labeller, prompts: Sequence[Prompt]) -> None:
+    """Say what it will take to ask about the prompts, as far as the budget reaches."""
     if labeller.rows_per_second is None:  # Nothing has been asked yet, so the first rows give the estimate.
         labeller.check_batch(labeller.ask(prompts[:FIRST_BATCH]))
     left = len(labeller.unanswered(prompts))
     if left := left if labeller.budget.left is None else min(left, labeller.budget.left):
         log.info("%s to label%s.", counted(left, "row"), labeller.cost(left))
-    readings = labeller.ask(prompts)
-    check_some_usable(readings)
-    return readings
 
 
 def _line(row: Example, role: str, added: dict[str, Any]) -> str:

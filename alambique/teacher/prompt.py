@@ -13,6 +13,7 @@ from alambique.data.rows.documents import Document
 from alambique.data.rows.labels import match_label
 from alambique.files import fingerprint
 from alambique.formatting import first_few
+from alambique.task.description import shape_of
 from alambique.task.example import Example
 from alambique.task.fields import leaves, parse_structure
 from alambique.task.prompts import Prompt
@@ -35,11 +36,8 @@ class Reading:
     fault: str | None = None
 
 
-def shape_of(rows: Sequence[Example], declared: AnswerShape | None = None) -> AnswerShape:
-    """Return the shape that was `declared`, which the rows must agree with, or else the one that they show."""
-    if declared is None:
-        are_labels = any(row.answer_role == "label" for row in rows)
-        return AnswerShape.of([row.answer or "" for row in rows], are_labels, [row.prompt.text for row in rows])
+def _agreed(rows: Sequence[Example], declared: AnswerShape) -> AnswerShape:
+    """Return the shape that was `declared`, which the rows must agree with."""
     if declared.labels and rows and all(isinstance(parse_structure(row.answer or ""), list) for row in rows):
         several = {"type": "array", "items": {"type": "string", "enum": list(declared.labels)}}
         return replace(declared, kind="json", labels=(), schema=several)
@@ -69,7 +67,8 @@ class TeacherPrompt:
     def __init__(
         self, teacher: Answerer, examples: Sequence[Example], system: str | None, declared: AnswerShape | None = None
     ) -> None:
-        self.shape, self.system, self._chats = shape_of(examples, declared), system, teacher.chats
+        self.shape = _agreed(examples, declared) if declared else shape_of(examples)
+        self.system, self._chats = system, teacher.chats
         self._has_shape = bool(examples or declared)
         self._takes_none = not self.shape.labels and any(row.answer == "" for row in examples)
         if self.shape.labels and not declared and _may_lack_labels(examples):

@@ -9,10 +9,10 @@ from alambique.backends.answerers import Answerer, ServedModel, local_model
 from alambique.backends.reasoning import without_reasoning
 from alambique.data.rows.columns import ORIGIN
 from alambique.models.lineage import card_metadata, licensed_folder, stated_licence
+from alambique.task.description import shape_of
 from alambique.task.example import Example
 from alambique.teacher.journal import journal_path, read_entries
 from alambique.teacher.labeller import FIRST_BATCH, key_of
-from alambique.teacher.prompt import shape_of
 
 
 def with_journal_origins(rows: Sequence[Example]) -> list[Example]:

@@ -1,0 +1,41 @@
+"""Split a job that has few real rows, and add written ones. Those are held out only if no real row is left for it."""
+
+from collections.abc import Sequence
+from math import ceil
+
+from alambique.files import fingerprint
+from alambique.task.example import Example
+from alambique.task.split import FEWEST_ROWS, Split, near_copy_groups, split_examples
+
+FEW_ROWS = 200  # From here on, the usual split holds out as many.
+TEST_SHARE, DEV_SHARE = 0.4, 0.3  # Written rows do the training, and the other real ones show the teacher their style.
+
+
+def apart_from(held: Sequence[Example], rows: Sequence[Example]) -> list[Example]:
+    """Return the rows that are no near-copy of a `held` one."""
+    groups = near_copy_groups([row.prompt.text for row in (*rows, *held)] if rows else [])
+    taken = set(groups[len(rows) :])
+    return [row for row, group in zip(rows, groups, strict=False) if group not in taken]
+
+
+def split_few(real: Sequence[Example], valid: Sequence[Example], testable: Sequence[Example] | None = None) -> Split:
+    """Hold out most of the real rows. Any side may be empty, until `with_written` fills it."""
+    rows = sorted(apart_from(valid, real), key=lambda row: fingerprint(row.prompt.text))
+    groups = near_copy_groups([row.prompt.text for row in rows])
+    distinct = list(dict(zip(groups, rows, strict=True)).values())
+    allowed = set(map(id, real if testable is None else testable))
+    taught = [row for row in distinct if row.origin == "teacher"]
+    own = [row for row in distinct if row.origin != "teacher" and id(row) in allowed]
+    size = min(FEWEST_ROWS, ceil(TEST_SHARE * len(distinct)))
+    test = list(valid) or (own if len(own) >= size else [*taught, *own] or distinct)[:size]
+    others = [row for row in reversed(distinct) if not any(row is each for each in test)]
+    dev = others[: min(FEWEST_ROWS, ceil(DEV_SHARE * len(distinct)))]
+    return Split(apart_from([*dev, *test], rows), dev, test)
+
+
+def with_written(split: Split, written: Sequence[Example]) -> Split:
+    """Return the split with written rows among those that train."""
+    if written and not (split.dev and split.test):
+        drawn = split_examples(apart_from([*split.train, *split.dev], written), split.test)
+        split = Split(split.train, split.dev or drawn.dev, drawn.test)
+    return Split([*split.train, *apart_from([*split.dev, *split.test], written)], split.dev, split.test)
