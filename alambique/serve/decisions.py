@@ -34,7 +34,7 @@ def add_decisions(app: FastAPI, decider: Decider, name: str, keys: Sequence[str]
         # Tokenising a large request takes long, and on the event loop it would hold up every other.
         questions = await asyncio.to_thread(read_questions, await read_body(request), decider.layout)
         scored = zip(questions.items(), await batcher.score(list(questions.values())), strict=True)
-        answers = {key: question.answer(cosines, head) for (key, question), cosines in scored}
+        answers = {key: question.answer(cosines, decider) for (key, question), cosines in scored}
         usage = {"input_tokens": sum(question.tokens for question in questions.values()), "output_tokens": 0}
         return json_response({"model": name, "usage": usage, "answers": answers})
 

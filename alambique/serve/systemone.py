@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from alambique.decide.portable import Head, Layout, Pass, TooLong, option_text, state_text, weigh
+from alambique.decide.portable import Decider, Head, Layout, Pass, TooLong, option_text, state_text
 from alambique.serve.web import BadRequest
 
 MAX_QUESTIONS, MAX_OPTIONS, MAX_LEVELS = 256, 255, 10
@@ -53,8 +53,9 @@ class Question:
     passes: list[Pass]
     tokens: int
 
-    def answer(self, cosines: np.ndarray, head: Head) -> dict[str, Any]:
-        asked, (probabilities, confidence) = self.asked, weigh(cosines, head)
+    def answer(self, cosines: np.ndarray, decider: Decider) -> dict[str, Any]:
+        _, chances, confidence = decider.conclude(list(map(str, range(len(cosines)))), cosines)
+        asked, probabilities = self.asked, np.array(list(chances.values()))
         if isinstance(asked, Noul):
             return {"type": "noul", "noul": float(probabilities[0])}
         if isinstance(asked, Choice):

@@ -213,7 +213,7 @@ def test_any_json_is_answered_or_refused(decider, state, kind, instructions, cri
     body = json.dumps(one({"type": kind, "instructions": instructions, "criteria": criteria}, state))
     with suppress(BadRequest):
         question = read_questions(body.encode(), decider.layout)["q"]
-        answer = question.answer(decider.cosines([question.passes])[0], decider.layout.head)
+        answer = question.answer(decider.cosines([question.passes])[0], decider)
         assert 0 <= answer["noul"] <= 1 if kind == "noul" else np.isclose(sum(answer["probabilities"].values()), 1)
 
 

@@ -197,6 +197,17 @@ def test_several_tasks_are_listed_and_one_can_be_picked(learn, second):
     assert learn(rows, task="all")[1][0][0] == f"{SYSTEM}\n\n{tickets(1)[0][0]}"
 
 
+def test_spans_follow_their_text_out_of_a_template(tmp_path):
+    rows, opening = [], "Find the order, such as 7, in this ticket:\n"
+    for text, _ in tickets(30):
+        number, whole = text.split()[-1], f"{opening}{text}\nReply in JSON."
+        at = whole.rindex(number)
+        rows.append(chat(whole, json.dumps({"order": number}), answer_spans=[["order", at, at + len(number)]]))
+    _, examples = learn_frame(read_examples(str(write_rows(tmp_path / "log.jsonl", rows))))
+    for example, (text, _) in zip(examples, tickets(30), strict=True):
+        assert example.prompt.text == text and example.spans == (("order", text.rindex(" ") + 1, len(text)),)
+
+
 def test_tasks_are_told_apart_by_their_templates(learn):
     rows = [chat(f"Name the team for: {text}", label, None) for text, label in tickets(30)]
     rows += [chat(f"Shout this text aloud: {text}", text.upper(), None) for text, _ in tickets(20)]
