@@ -72,8 +72,14 @@ def response(call: Call) -> dict[str, Any]:
     return {"id": "1", "model": "big", "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls"}]}
 
 
+def write_log(path: Path, calls: dict[str, Call], tools: list[dict[str, Any]]) -> Path:
+    rows = ({"request": request(text, tools), "response": response(call)} for text, call in calls.items())
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
 @contextmanager
-def serving(release: Path, answers: dict[str, Call]) -> Iterator[int]:
+def serving(release: Path, answers: dict[str, Call], *flags: str) -> Iterator[int]:
     """Yield the port of `serve`, whose fallback gives the `answers`."""
 
     class Knowing(BaseHTTPRequestHandler):
@@ -93,7 +99,7 @@ def serving(release: Path, answers: dict[str, Call]) -> Iterator[int]:
         threading.Thread(target=big.serve_forever, daemon=True).start()
         fallback = f"http://127.0.0.1:{big.server_port}/v1"
         command = [sys.executable, "-m", "alambique", "serve", str(release), "--port", "0", "--fallback", fallback]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, encoding="utf-8") as process:
             try:
                 yield int(re.findall(r":(\d+)/v1", process.stdout.readline())[0])
             finally:
@@ -105,7 +111,8 @@ def score(port: int, test: dict[str, Call], tools: list[dict[str, Any]]) -> list
     """Print the accuracy and the coverage, and return the texts that the student answered."""
     client, right, own = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none"), 0, []
     for text, expected in test.items():
-        reply = client.chat.completions.create(**request(text, tools))
+        # The client would take longer to check the tools than the server does to answer.
+        reply = client.chat.completions.create(**request(text, []), extra_body={"tools": tools})
         made = [call.function for call in reply.choices[0].message.tool_calls or ()]
         right += [{"name": call.name, "arguments": json.loads(call.arguments)} for call in made] == [expected]
         own += [text] if reply.alambique["answered_by"] == "student" else []
@@ -135,7 +142,7 @@ def main() -> None:
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--release", type=Path, help="a student of this log, instead of a new one")
-    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--requests", type=int, default=10_000, help="under load; 0 leaves out all timing")
     parser.add_argument("--clients", type=int, default=32)
     arguments = parser.parse_args()
     train, test = read_calls(arguments.train), read_calls(arguments.test)
@@ -144,13 +151,15 @@ def main() -> None:
         work, release = Path(folder), arguments.release
         harness.prepare(arguments, work)
         if release is None:
-            rows = ({"request": request(text, tools), "response": response(call)} for text, call in train.items())
-            (work / "calls.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-            job = "--data", work / "calls.jsonl", "--out", work / "job", "--minutes", arguments.minutes
+            log = write_log(work / "calls.jsonl", train, tools)
+            job = "--data", log, "--out", work / "job", "--minutes", arguments.minutes
             print(f"distill took {harness.alambique('distill', *job).seconds:.0f} s on {len(train):,} calls")
             release = work / "job" / "release"
         with serving(release, test) as port:
-            if own := list(islice(cycle(score(port, test, tools)), TIMED_REQUESTS)):
+            own = list(islice(cycle(score(port, test, tools)), TIMED_REQUESTS))
+            if not arguments.requests:
+                return
+            if own:
                 served = median(seconds_through(port, [json.dumps(request(text, tools)).encode() for text in own], 1))
                 alone = own_seconds(release, own)
                 print(f"at the median, a request takes {1e3 * served:.1f} ms, and the model alone {1e3 * alone:.1f}")

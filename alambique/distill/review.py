@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from alambique.data.files.writing import MAX_CELL_CHARS, write_rows
+from alambique.data.rows.corpus import stable_order
 from alambique.data.rows.review_sheet import COLUMNS
 from alambique.fields.dataset import Dataset, prepare
 from alambique.fields.linear import fit_linear
@@ -21,7 +22,7 @@ from alambique.runtime.decoding import Decoder
 from alambique.runtime.prediction import Prediction
 from alambique.task.example import Example
 from alambique.task.metrics import answer_text
-from alambique.task.split import near_copy_groups, rank_of
+from alambique.task.split import near_copy_groups
 
 MOST_ROWS, MOST_DISPUTED = 500, 400
 REVIEW_SHARE = 0.05  # This is a share of the minutes.
@@ -45,7 +46,8 @@ def write_review(path: Path, train: Sequence[Example], are_labels: bool, minutes
     """Write the sheet, from as many rows as a share of `minutes` allows. That is estimated, so that a sheet repeats."""
     seconds = min(REVIEW_SHARE * 60 * minutes, MOST_SECONDS)
     words = max(seconds * WORDS_A_SECOND * (LABEL_SPEED if are_labels else 1), FEWEST_WORDS)
-    rows = sorted(train, key=rank_of)
+    # Each version has other rows or more fixes, and so another sample.
+    rows = [train[at] for at in stable_order(len(train), len(train), sum(row.origin == "corrected" for row in train))]
     total = np.cumsum([len(row.prompt.text) / 5 for row in rows])
     rows = rows[: max(int(np.searchsorted(total, words, "right")), 20)]
     judged = [each for each in _cross_validated(rows, 5 if 4 * total[-1] < words else 2, seconds) if _is_listed(each)]
