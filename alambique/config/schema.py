@@ -122,6 +122,7 @@ class Data(Section):
     columns: Columns | None = None
     blank: Blank = "auto"
     join_labels: bool = True
+    one_answer: bool = False
     min_chars: Whole = 0
     pack: bool = False
     swap: Share = 0.0

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from alambique.data.rows.corpus import Corpus
+from alambique.data.rows.precedence import standing
 from alambique.decide.fields import Row
 from alambique.decide.model import lay_out
 from alambique.decide.portable import Head, Layout, TooLong
@@ -49,10 +50,11 @@ def prepare(
     layouts: Mapping[str, Layout],
     valid_tokens: int,
     longer: str,
+    one_answer: bool = False,
 ) -> Dataset:
     """Return a run's rows. `layouts` has the model's first and then any teacher's, by what to call them.
 
-    `longer` is the advice for rows that are too long.
+    `longer` is the advice for rows that are too long. `one_answer` is the recipe key of that name.
     """
     layout = next(iter(layouts.values()))
     sets: Sets = {}
@@ -63,6 +65,12 @@ def prepare(
     one_set = {frozenset(options) for options in offered}
     options = min(offered) if len(one_set) == 1 else ()
     digest, valid = partial(_digest, same_options=bool(options)), {}
+    if one_answer:
+        claims = [(digest(row), row.precedence, frozenset(row.right)) for rows in sets.values() for row in rows]
+        stands = iter(standing(claims))
+        sets = {name: [row for row in rows if next(stands)] for name, rows in sets.items()}
+        if emptied := next((name for name, rows in sets.items() if not rows), None):
+            raise InputError(f"source {emptied}: later sources replace all its answers. Leave it out.")
     for corpus in validation:
         known = sets[corpus.name][0].options if corpus.name in sets else options
         valid[corpus.name] = _read(corpus, known, layouts, longer)

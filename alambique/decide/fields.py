@@ -28,6 +28,7 @@ class Row:
     stored: Shares  # These are a teacher's probabilities.
     place: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # These are the file's cells.
+    precedence: int = field(default=0, compare=False, repr=False)  # This follows from the answer's origin.
 
     @property
     def wanted(self) -> Shares:

@@ -15,6 +15,7 @@ from alambique.data.rows.columns import decision_columns, is_decision_header
 from alambique.data.rows.corpus import Corpus
 from alambique.data.rows.joining import is_joined
 from alambique.data.rows.labels import first_combined, join_spellings, respellings
+from alambique.data.rows.precedence import precedence_of
 from alambique.data.rows.readers import Reading, passes, read_rows
 from alambique.decide.fields import MAX_OPTIONS, Row, Shares, to_row
 from alambique.errors import InputError
@@ -92,7 +93,8 @@ def _read(
             cell = raw.get(columns_of(raw).get("label", ""))
             cells.append(next(iter(row.wanted), "" if isinstance(cell, str) else None))
             fields = raw if keep_fields or not row.wanted else no_fields
-            rows.append(replace(row, options=shared.setdefault(row.options, row.options), fields=fields))
+            options = shared.setdefault(row.options, row.options)
+            rows.append(replace(row, options=options, fields=fields, precedence=precedence_of(raw)))
             if len(rows) > MAX_ROWS:
                 raise InputError(f"{file}: more than {MAX_ROWS:,} decisions, the limit. Give a sample of them.")
         rows[start:] = _with_blanks_settled(rows[start:], cells, file, reading.blank) if answered else rows[start:]

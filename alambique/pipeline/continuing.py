@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from alambique.config.loading import to_table
 from alambique.config.overrides import Overrides
 from alambique.config.schema import OWN_BASE, Lora, Recipe
 from alambique.errors import InputError
+from alambique.files import fingerprint, read_json, write_json
 from alambique.formatting import counted
 from alambique.models.lineage import parent_of
 from alambique.models.resolve import ModelRef, resolve
@@ -19,6 +21,7 @@ from alambique.runs.folder import RunFolder, Summary
 # A run from random weights ended with its rates cooled to zero, and their peak would undo much of what it learned.
 RATE_SHARE = 0.06
 NEARLY_A_PASS = 0.95  # The size of a large corpus is an estimate.
+VALIDATION_KEYS = "valid-keys.json"  # This is in a run's inputs.
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ def continued_table(run: RunFolder, overrides: Overrides) -> dict[str, Any]:
         table["optimizer"] |= {key: RATE_SHARE * table["optimizer"][key] for key in ("muon_lr", "adamw_lr")}
     if "data.sources" in overrides:  # These described the earlier corpus, and would go on the card.
         table["data"] = {key: value for key, value in table["data"].items() if key not in ("name", "version")}
+    table["data"]["one_answer"] = True  # Rows that were added since may correct the old ones.
     for gate in table.get("gates", ()):
         if gate.get("against") == OWN_BASE:  # A limit was set against the first base, not against the run.
             gate["against"] = recipe.model.base
@@ -53,6 +57,28 @@ def warn_of_dropped_data(run: RunFolder, recipe: Recipe) -> None:
             run.path.name,
             shlex.quote(before[0]),
         )
+
+
+def save_validation_keys(rows: Sequence[object], folder: Path) -> None:
+    write_json(folder / VALIDATION_KEYS, {"keys": sorted(_keys(rows))})
+
+
+def warn_of_held_out_rows(run: RunFolder, rows: Sequence[object], recipe: Recipe) -> None:
+    """Warn if rows that `run` did not validate on were split off, since the user may have added them to be learned."""
+    if recipe.data.valid or all(source.valid for source in recipe.data.sources):
+        return
+    before = read_json(file)["keys"] if (file := run.inputs / VALIDATION_KEYS).is_file() else None
+    if fresh := _keys(rows) - set(before or ()):
+        log.warning(
+            "%s held out for validation%s. Any of them that you added or corrected is not trained on. "
+            "To train on every row, give --valid.",
+            counted(len(fresh), "row") + (" is" if len(fresh) == 1 else " are"),
+            "" if before is None else f" that {run.path.name} did not hold out",
+        )
+
+
+def _keys(rows: Sequence[object]) -> set[str]:
+    return {fingerprint(row)[:12] for row in rows}
 
 
 def warn_of_unseen_rows(summary: Summary, recipe: Recipe) -> None:

@@ -63,6 +63,7 @@ class DecisionTask:
             self._layouts,
             self.inputs.recipe.data.valid_tokens,
             self._longer,
+            self.inputs.recipe.data.one_answer,
         )
         distill, rows = self.inputs.recipe.distill, (row for rows in dataset.training.values() for row in rows)
         if distill and not distill.teacher and not any(row.stored or len(row.answer) > 1 for row in rows):
@@ -77,6 +78,10 @@ class DecisionTask:
     def split(self) -> Split:
         """Return an empty split: decisions are not documents, and `dataset` holds their split."""
         return Split({}, {})
+
+    def validation_rows(self, split: Split) -> list[object]:
+        valid = self.dataset.valid.values() if self.dataset.held_out else ()
+        return [(row.state, row.question, row.right) for rows in valid for row in rows]
 
     def vocabulary(self, split: Split) -> Vocabulary:
         return self._vocabulary

@@ -20,6 +20,7 @@ from alambique.formatting import counted, first_few
 from alambique.models.students import is_encoder_for_fields, load_student
 from alambique.pipeline.inputs import Inputs, Stages
 from alambique.runs.folder import RunFolder, Summary
+from alambique.task.conflicts import with_fixes, without_replaced
 from alambique.task.example import read_rows_by_flag
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class FieldTask:
             raise InputError(f"{inputs.base.name}: no tokenizer.json. Save its tokenizer there with save_pretrained.")
         self.teacher = load_student(inputs.teacher) if inputs.teacher else None
         data = inputs.recipe.data
-        self._key = [inputs.fingerprints(None)["data"], data.columns, data.blank, data.join_labels]
+        self._key = [inputs.fingerprints(None)["data"], data.columns, data.blank, data.join_labels, data.one_answer]
         self._key += [inputs.teacher.revision if inputs.teacher else None]
 
     @cached_property
@@ -72,7 +73,9 @@ class FieldTask:
             valid = [path for path in (data.valid, *(source.valid for source in data.sources)) if path]
             specs = {"--data": [path for source in data.sources for path in source.path], "--valid": valid}
             rows = read_rows_by_flag(specs, data.columns, blank=data.blank, join_labels=data.join_labels)
-            return prepare(rows["--data"], rows["--valid"], self.teacher.plan if self.teacher else None)
+            examples = with_fixes(rows["--data"])
+            examples = without_replaced(examples) if data.one_answer else examples
+            return prepare(examples, rows["--valid"], self.teacher.plan if self.teacher else None)
 
         return _remembered("dataset", self._key, read)
 
@@ -105,6 +108,9 @@ class FieldTask:
     def split(self) -> Split:
         """Return an empty split: examples are not documents, and `dataset` holds their split."""
         return Split({}, {})
+
+    def validation_rows(self, split: Split) -> list[object]:
+        return [(row.prompt.text, row.answer) for row in self.dataset.dev_examples]
 
     def vocabulary(self, split: Split) -> Vocabulary:
         """Return the encoder's tokenizer, cut to the rows' language. Without an encoder it has just one token."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from alambique.data.rows.documents import Document
+from alambique.data.rows.precedence import replaced_documents
 from alambique.data.rows.readers import read_file
 from alambique.data.rows.split import Split, check_heads, split_off
 from alambique.data.tokens.chat import CHAT_TOKENS, has_chat_template, with_chat_template
@@ -63,7 +64,12 @@ class LanguageTask:
         for corpus in covered:
             check_heads(corpus)
         uncovered = [corpus for corpus in self.inputs.training if corpus not in covered]
-        return split_off(uncovered, self.inputs.validation, self.inputs.recipe.data.valid_tokens)
+        data = self.inputs.recipe.data
+        replaced = replaced_documents(self.inputs.training) if data.one_answer else ()
+        return split_off(uncovered, self.inputs.validation, data.valid_tokens, replaced)
+
+    def validation_rows(self, split: Split) -> list[object]:
+        return [document.parts for documents in split.valid.values() for document in documents]
 
     def preview(self, vocabulary: Vocabulary | None) -> list[dict[str, Any]]:
         # A dry run trains no tokenizer, and one of single bytes lays a row out in the same way, in more tokens.

@@ -24,7 +24,12 @@ from alambique.formatting import first_few
 from alambique.models.derived import Inheritance, finish_trained
 from alambique.pipeline.absent import without_absent_gates
 from alambique.pipeline.context import fit_context
-from alambique.pipeline.continuing import continued_table, warn_of_dropped_data
+from alambique.pipeline.continuing import (
+    continued_table,
+    save_validation_keys,
+    warn_of_dropped_data,
+    warn_of_held_out_rows,
+)
 from alambique.pipeline.inputs import Inputs
 from alambique.pipeline.task import Task, open_task
 from alambique.recipes.builtin import FOLDER, recipe_file
@@ -181,6 +186,7 @@ def begin(run: RunFolder, request: Request, task: Task) -> Opened:
     if earlier := request.earlier_run:
         summary["continues"] = earlier.path.name
         warn_of_dropped_data(earlier, inputs.recipe)
+        warn_of_held_out_rows(earlier, task.validation_rows(split), inputs.recipe)
     if inputs.criteria.gates:
         summary["gates"] = [criterion.unevaluated() for criterion in inputs.criteria.gates]
     return Opened(run, task, split, vocabulary, summary, False, _inheritance(inputs))
@@ -206,6 +212,7 @@ def store(opened: Opened) -> None:
             opened.split.save(scratch / "valid.json")
             opened.vocabulary.save(scratch / "tokenizer")
             opened.task.save_inputs(scratch)
+            save_validation_keys(opened.task.validation_rows(opened.split), scratch)
             write_listing(scratch)
     write_record(run.inputs / "files.json", {"format": FORMAT, "files": opened.inputs.files})
 

@@ -65,6 +65,9 @@ class Task(Protocol):
     def split(self) -> Split:
         """Choose the validation documents."""
 
+    def validation_rows(self, split: Split) -> list[object]:
+        """Return each row that validates and is not trained on, with its answer, as JSON can hold it."""
+
     def vocabulary(self, split: Split) -> Vocabulary:
         """Return the tokenizer, training one if none was given."""
 

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from alambique.data.rows.precedence import PRECEDENCE, standing
 from alambique.data.rows.review_sheet import is_review
 from alambique.task.example import Example
-
-PRECEDENCE = {"written": 0, "teacher": 0, "given": 1, "corrected": 2}
 
 
 def input_key(text: str) -> str:
@@ -45,6 +44,13 @@ def with_one_answer(rows: Sequence[Example], keys: Collection[str]) -> list[Exam
 def with_fixes(rows: Sequence[Example]) -> list[Example]:
     """Return the rows with each fix in place of the answers that it corrects. Other repeats may be votes, and stay."""
     return with_one_answer(rows, {row_key(row) for row in rows if row.origin == "corrected" or is_from_review(row)})
+
+
+def without_replaced(rows: Sequence[Example]) -> list[Example]:
+    """Return the rows without those whose very input has another answer that wins."""
+    claims = [(row.prompt.text, _rank(row), row.answer) for row in rows if row.answer is not None]
+    stands = iter(standing(claims))
+    return [row for row in rows if row.answer is None or next(stands)]
 
 
 def _rank(row: Example) -> int:

@@ -9,6 +9,7 @@ import pytest
 from alambique import api
 from tests.commands import alambique, refused, sets, summary_of, weights_of
 from tests.corpora import documents, write_rows
+from tests.distill.test_verdict import WORDS
 from tests.encoders import requests
 
 PAUSE = "--pause-after", 1e-6
@@ -35,7 +36,8 @@ def test_the_new_run_starts_where_the_old_one_ended_and_resumes(kind, tmp_path, 
     assert "replaces" not in alambique("train", old, "--steps", 3, "--out", new).err
     assert summary_of(new)["base_valid_loss"] == pytest.approx(summary_of(old)["valid_loss"], rel=1e-5)
     assert summary_of(new)["steps"] == 3 and weights_of(new) != weights_of(old)
-    assert all(recipe_of(new)[section] == recipe_of(old)[section] for section in ("train", "data", "schedule"))
+    assert all(recipe_of(new)[section] == recipe_of(old)[section] for section in ("train", "schedule"))
+    assert recipe_of(new)["data"] == recipe_of(old)["data"] | {"one_answer": True}
     assert before == {file: file.read_bytes() for file in old.rglob("*") if file.is_file()}
 
     alambique("train", old, "--steps", 3, *PAUSE, "--out", tmp_path / "cut", expect=75)
@@ -50,6 +52,27 @@ def test_the_new_run_starts_where_the_old_one_ended_and_resumes(kind, tmp_path, 
         alambique("release", new, "--version", "1.0.0", "--force", "--out", tmp_path / "release")
         released = alambique("eval", tmp_path / "release", *scoring[2:]).json["results"][0]["bpb"]
         assert released == pytest.approx(scored)
+
+
+@pytest.mark.parametrize("kind", ["language", "decision", "fields"])
+def test_a_fix_replaces_its_answer_and_new_validation_rows_are_counted(kind, tmp_path, tiny_recipe, bert):
+    asked, answer = ("prompt", "completion") if kind == "language" else ("text", "label")
+    rows = [{asked: f"{text} {WORDS[n]} {WORDS[-n]}", answer: label} for n, (text, label) in enumerate(requests(280))]
+    recipe = {"language": [tiny_recipe], "decision": ["dinah-mini", "--base", bert], "fields": ["field-words"]}[kind]
+    data, old = write_rows(tmp_path / "rows.jsonl", rows[:140]), tmp_path / "old"
+    alambique("train", *recipe, "--data", data, "--steps", 1, "--out", old)
+    assert "held out for validation that" not in alambique("train", old, "--steps", 1, "--out", tmp_path / "same").err
+
+    labels = sorted({row[answer] for row in rows})
+    other = [row | {answer: labels[labels.index(row[answer]) - 1]} for row in rows[:30]]
+    origins = ["corrected"] * 10 + ["given"] * 10 + ["teacher"] * 10
+    marked = [row | {"answer_origin": origin} for row, origin in zip(other, origins, strict=True)]
+    write_rows(data, [*marked[:10], *rows, *marked[10:]])
+    assert "that old did not hold out" in alambique("train", old, "--steps", 1, "--out", tmp_path / "mixed").err
+    write_rows(data, [*marked[:10], *rows[20:], *marked[10:20]])
+    alambique("train", old, "--steps", 1, "--out", tmp_path / "clean")
+    mixed, clean = (summary_of(tmp_path / name) for name in ("mixed", "clean"))
+    assert mixed["valid_loss"] == pytest.approx(clean["valid_loss"], rel=1e-6)
 
 
 def test_from_python_a_run_goes_on_with_rows_in_memory(tmp_path, tiny_recipe):

@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -58,17 +58,20 @@ def describe_dropped(dropped: Counter[str]) -> str:
     return ", ".join(f"{dropped[cause]:,} {words}" for cause, words in CAUSES.items() if dropped[cause])
 
 
-def split_off(training: Iterable[Corpus], given: Iterable[Corpus], tokens: int) -> Split:
-    """Take up to `tokens` from each `given` validation set, and from each `training` corpus that needs one cut."""
+def split_off(training: Iterable[Corpus], given: Iterable[Corpus], tokens: int, unused: Collection[int] = ()) -> Split:
+    """Take up to `tokens` from each `given` validation set, and from each `training` corpus that needs one cut.
+
+    Training documents with the digests in `unused` go to neither side.
+    """
     valid: dict[str, list[Document]] = {}
-    held_out: dict[int, Document | None] = {}
+    held_out: dict[int, Document | None] = dict.fromkeys(sorted(unused))
     wanted = tokens * CHARS_PER_TOKEN
     for corpus in given:
         valid[corpus.name], _ = _lowest_digests(corpus, wanted)
         # All that was read stays out of training, so that a later `eval` on the whole file is honest too.
         held_out |= {document.digest(): None for document in corpus.sample(Counter())}
     for corpus in training:
-        candidates, total = _lowest_digests(corpus, wanted)
+        candidates, total = _lowest_digests(corpus, wanted, unused)
         room = max(1, min(wanted, int(total * MAX_SHARE)))
         valid[corpus.name] = []
         for document in candidates:
@@ -93,11 +96,11 @@ def check_heads(corpus: Corpus) -> None:
     _lowest_digests(corpus, 1)
 
 
-def _lowest_digests(corpus: Corpus, chars: int) -> tuple[list[Document], int]:
+def _lowest_digests(corpus: Corpus, chars: int, unused: Collection[int] = ()) -> tuple[list[Document], int]:
     """Return enough distinct documents of the lowest digests to fill `chars`, and the size of all that was seen."""
     dropped: Counter[str] = Counter()
     heap: list[tuple[int, Document]] = []
-    seen: set[int] = set()
+    seen = set(unused)
     kept = total = 0
     for document in corpus.sample(dropped):
         if (digest := document.digest()) in seen:
