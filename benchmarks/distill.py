@@ -1,4 +1,4 @@
-"""Score `distill` with its default settings at several budgets, from the GGUF that it releases.
+"""Score `distill --format gguf` at several budgets, from the GGUF that it releases.
 
 The last student is then timed against SmolLM2-135M, both in Q8_0, one request at a time. SmolLM2 keeps its own
 vocabulary, and writes as many tokens as the right answer has, which is the work of a tuned teacher that is right.
@@ -60,7 +60,7 @@ def main() -> None:
     work, test = arguments.work, arguments.test
     print(len(os.sched_getaffinity(0)), "cores")
     for minutes in arguments.minutes:
-        result = distilled(arguments.data, work / f"{minutes:g}-minutes", minutes)
+        result = distilled(arguments.data, work / f"{minutes:g}-minutes", minutes, "--format", "gguf")
         marks(f"{minutes:g}-minutes", result["student"]["file"], test, work)
     if arguments.quants and not (work / "quants").exists():
         flags = [word for quant in arguments.quants for word in ("--quant", quant)]

@@ -111,8 +111,8 @@ def main() -> None:
         if metric == "chrF":
             peer = f"{score(metric, bags(list(texts)), wanted):.1f}, a copy"
         elif not arguments.no_peer:
-            known = list(map(pair, train))
-            peer = f"{score(metric, peer_classic.answer([t for t, _ in known], bags([a for _, a in known]), texts), wanted):.1f}"
+            known, right = zip(*map(pair, train), strict=True)
+            peer = f"{score(metric, peer_classic.answer(known, bags(list(right)), texts), wanted):.1f}"
         size, sure = sum(file.stat().st_size for file in release.iterdir() if file.is_file()), job["confidence"]
         timed = "{:.1f} | {:,.0f}".format(*speed(release, list(texts))) if (release / "predict.py").exists() else " | "
         cells = task, metric, peer, f"{score(metric, predicted(files[1]), wanted):.1f}", f"{job['seconds']:.0f}"

@@ -87,13 +87,12 @@ class DecisionStudent:
         fits = (not size or size >= PARAMETERS[recipe]) and "" not in labels and 1 < len(labels) <= 1000
         short = all(len(row.prompt.text) <= LONGEST_CHARS for row in brief.train)
         failed = any(each.score is None for each in standings)  # An encoder could not be had.
-        offline = brief.wishes.overrides.get("fields.encoder") is False
         solved = any((each.score or 0) > 0.99 for each in standings)
         return (
             few
             and fits
             and short
-            and not (failed or offline or solved)
+            and not (failed or brief.wishes.is_offline or solved)
             and seconds >= FEWEST_SECONDS + self.closing_seconds
         )
 

@@ -13,17 +13,16 @@ from alambique.config.schema import Fields
 from alambique.errors import InputError
 from alambique.fields.graph import FLOAT, Graph
 from alambique.fields.sizes import FEATURE_WIDTH, Size, size_of
+from alambique.runtime.plan import Plan
 from alambique.runtime.student import open_session, usable_cores
 from alambique.runtime.words import split_words
 from alambique.students.protocol import Settings
 from alambique.task.example import Example
 
-ENCODING_SHARE = 0.45  # The frozen layers may take this share of a candidate's time.
+FEWEST_PASSES = {True: 4, False: 3}  # The encoder gets as many layers as leave time for these.
 TOKENS_A_WORD, ENCODER_OVERHEAD = 1.4, 1.8  # A layer costs this much more than its products.
-STEP_COST = {
-    True: 14e6,
-    False: 7e6,
-}  # With and without spans, training on a word costs as much as encoding it with so many weights.
+# The keys of these three say whether there are spans. Training on a word costs as much as so many encoder weights.
+STEP_COST = {True: 6e6, False: 3e6}
 PASSES = {True: 10, False: 4}  # Past these, a network only learns its rows by heart.
 SPAN_LAYERS = 6  # Deeper layers know more of the sentence and less of each word.
 FEWEST_STEPS, USUAL_STEPS, BATCH_WORDS = 150, 2000, (300, 1500)
@@ -52,15 +51,23 @@ class Load:
     rows: int
     words_a_row: float
     has_spans: bool
+    has_labels: bool
     swappable: bool
     outputs: int
 
     @staticmethod
-    def of(examples: Sequence[Example], plan: Any) -> "Load":
+    def of(examples: Sequence[Example], plan: Plan) -> "Load":
         sample = examples[:: 1 + len(examples) // 1000]
         words = sum(len(split_words(each.prompt.text)) for each in sample) / len(sample)
         outputs = plan.tag_count + sum(len(head.values) for head in plan.heads)
-        return Load(len(examples), words, bool(plan.tags), bool(plan.tags) and plan.root.kind != "edit", outputs)
+        return Load(
+            len(examples),
+            words,
+            bool(plan.tags),
+            bool(plan.heads),
+            bool(plan.tags) and plan.root.kind != "edit",
+            outputs,
+        )
 
 
 @dataclass(frozen=True)
@@ -73,14 +80,15 @@ class Sized:
 def network_for(
     load: Load, config: dict[str, Any] | None, recipe: Fields, seconds: float, extra_rows: int = 0
 ) -> Sized:
-    """Return the deepest network whose frozen pass fits its share of the seconds, with as many rows as fit."""
+    """Return the deepest network whose frozen pass leaves time to train, with as many rows as fit."""
     unit, whole = seconds_a_weight() * load.words_a_row, size_of(config, recipe, 10 * load.rows, load.outputs)
     layer, step = unit * whole.layer / usable_cores(), unit * STEP_COST[load.has_spans]
     depth = min(whole.layers, SPAN_LAYERS) if load.has_spans else whole.layers
     # Two passes over more rows beat more passes over fewer, but a few layers are worth more than the last rows.
     rows = max(1, min(load.rows, recipe.rows, int(seconds / (2 * step + min(depth, 2) * layer))))
     held_out = min(1000, load.rows // 12)
-    layers = min(depth, int(ENCODING_SHARE * seconds / (layer * (rows + held_out)))) if layer else 0
+    encoding = max(seconds - FEWEST_PASSES[load.has_spans] * rows * step, seconds / 4)
+    layers = min(depth, int(encoding / (layer * (rows + held_out)))) if layer else 0
     row_seconds = layers * layer + PASSES[load.has_spans] / 2 * step
     spare = int((seconds - held_out * layers * layer) / row_seconds) - rows
     swaps = max(0, min(SWAPS_A_ROW * rows, MOST_SWAPS, spare)) if load.swappable else 0

@@ -20,15 +20,16 @@ from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, S
 from alambique.task.description import Task
 
 NAME = "fields"
-LINEAR, WORDS, ENGLISH, MULTILINGUAL, NAMES = (
-    f"field-{n}" for n in ("linear", "words", "student", "multilingual", "names")
-)
+LINEAR, WORDS = "field-linear", "field-words"
+# These are the recipes for English and for other text.
+SMALL, LARGE = ("field-student", "field-multilingual"), ("field-large", "field-large-multilingual")
 LINEAR_SHARE, CURVE_SHARE = 0.25, 0.02  # These are shares of the minutes.
 SOLVED = 0.998  # More time cannot help a student that scores this on the dev rows.
-HARD = 0.85  # Below this, a larger encoder is worth what time is left.
+HARD, LARGE_LAYERS = 0.85, 3  # Below this score, a larger encoder is worth trying, if so many of its layers fit.
 STARTING_SECONDS, SAVING_SHARE = 8, 0.06  # A network needs these beside its training.
 FEWEST_SECONDS = 10
 TEACHER_SHARE = 0.45
+GENERATOR_LEAVES = 0.25  # Where many answers cannot be rebuilt, a generator needs the rest of the time.
 
 log = logging.getLogger(__name__)
 
@@ -50,65 +51,54 @@ class FieldsStudent:
 
     def propose(self, brief: Brief, standings: Sequence[Standing], seconds: float) -> Candidate | None:
         wishes, total = brief.wishes, 60 * brief.wishes.minutes
-        linear: Settings = {"fields.linear_seconds": round(LINEAR_SHARE * total, 1)}
-        linear |= {"fields.linear_weights": wishes.size // 2} if wishes.size and wishes.size < 3e6 else {}
-        if not (own := {each.candidate.name: each for each in standings if each.candidate.student == NAME}):
-            return Candidate("linear", NAME, LINEAR, linear | {"fields.curve_seconds": round(CURVE_SHARE * total, 1)})
-        best = max((each for each in own.values() if each.score is not None), key=lambda each: each.score or 0)
+        if not (own := [each for each in standings if each.candidate.student == NAME]):
+            curve = {"fields.curve_seconds": round(CURVE_SHARE * total, 1)}
+            return Candidate("linear", NAME, LINEAR, _linear_settings(wishes) | curve)
+        linear, last, best = own[0], own[-1], max(each.score or 0.0 for each in own)
         seconds -= self.closing_seconds + STARTING_SECONDS + SAVING_SHARE * total
-        first = own["linear"]
-        # Where most answers cannot be rebuilt, a generator needs the time more.
-        seconds *= 0.25 if first.ceiling < LOW_CEILING[brief.task.metric] and wishes.format != "onnx" else 1
-        asked_for = wishes.base and len(own) == 1
-        if not asked_for and (seconds < FEWEST_SECONDS or (first.score or 0) >= min(SOLVED, first.ceiling - 0.002)):
+        if linear.ceiling < LOW_CEILING[brief.task.metric] and wishes.format != "onnx":
+            seconds *= GENERATOR_LEAVES
+        is_due = (wishes.base and last is linear) or (last.score is not None and not last.candidate.competes)
+        if not is_due and (seconds < FEWEST_SECONDS or best >= min(SOLVED, linear.ceiling - 0.002)):
             return None
-        load, seconds = (
-            Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear")))),
-            max(seconds, FEWEST_SECONDS),
-        )
-        if len(own) == 1:
-            return self._network(brief, load, "network", recipe_for(brief), linear, seconds)
-        if "tiny" in own or own["network"].score is None:
-            return (
-                None if "words" in own or "tiny" in own else self._network(brief, load, "words", WORDS, linear, seconds)
-            )
-        if not own["network"].candidate.competes:
-            return self._tiny(brief, load, own["network"], seconds)
-        hard = load.swappable and (best.score or 0) < HARD and own["network"].candidate.recipe == ENGLISH
-        if hard and len(own) == 2 and not (wishes.base or wishes.size or own["network"].ended_by_clock):
-            larger = self._network(brief, load, "larger-network", NAMES, linear, seconds)
-            return larger if larger.settings.get("fields.layers", 0) >= 4 else None
-        return None
+        load = Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear"))))
+        seconds, language = max(seconds, FEWEST_SECONDS), 0 if brief.is_english else 1
+        is_free = not (wishes.base or wishes.size or wishes.is_offline)
+        tries_large = is_free and best < HARD and len(own) <= 2 and last.candidate.recipe not in (*LARGE, WORDS)
+        # A sentence encoder is the better start for labels, so it goes first where there are any.
+        tries_large &= last is not linear or not load.has_labels
+        if tries_large and (
+            large := self._network(brief, load, "large-network", LARGE[language], seconds, LARGE_LAYERS)
+        ):
+            return large
+        if last is linear:
+            small = self._network(brief, load, "network", recipe_for(brief), seconds)
+            return small or self._network(brief, load, "network", WORDS, seconds)
+        return self._tiny(brief, load, last, seconds) if is_due else None
 
-    def _network(self, brief: Brief, load: Load, name: str, recipe: str, linear: Settings, seconds: float) -> Candidate:
-        wishes, table = brief.wishes, read_table(builtin_file(recipe))
+    def _network(
+        self, brief: Brief, load: Load, name: str, recipe: str, seconds: float, fewest_layers: int = 0
+    ) -> Candidate | None:
+        """Return a network by this recipe, or None if its encoder is too slow or cannot be had."""
+        wishes, table, linear = brief.wishes, read_table(builtin_file(recipe)), _linear_settings(brief.wishes)
+        fields = Fields(**table.get("fields", {}))
         try:
-            base = wishes.base or (resolve(table["model"]["base"]) if "model" in table else None)
+            base = (wishes.base or resolve(table["model"]["base"])) if "model" in table else None
+            sized = network_for(load, base.config if base else None, fields, seconds)
+            if sized.size.layers < fewest_layers:
+                return None
             if base:
                 base.fetch()
         except InputError as error:
             if wishes.base:
                 raise
-            log.warning("The network learns from its rows' words alone, since its encoder cannot be had: %s", error)
-            base, recipe, table = None, WORDS, {}
-        fields, config = Fields(**table.get("fields", {})), base.config if base else None
-        sized = network_for(load, config, fields, seconds)
-        fits = (
-            not wishes.size
-            or sized.size.parameters + linear.get("fields.linear_weights", fields.linear_weights) <= wishes.size
-        )
-        if not fits:
-            sized = network_for(load, config, fields, seconds := TEACHER_SHARE * seconds)
-        minutes = (seconds + STARTING_SECONDS) / 60
-        return Candidate(
-            name,
-            NAME,
-            recipe,
-            linear | sized.settings,
-            minutes,
-            wishes.base.spec if wishes.base else None,
-            competes=fits,
-        )
+            log.warning("The recipe %s is left out, since its encoder cannot be had: %s", recipe, error)
+            return None
+        parameters = sized.size.parameters + linear.get("fields.linear_weights", fields.linear_weights)
+        if not (fits := not wishes.size or parameters <= wishes.size):
+            sized = network_for(load, base.config if base else None, fields, seconds := TEACHER_SHARE * seconds)
+        minutes, given = (seconds + STARTING_SECONDS) / 60, wishes.base.spec if wishes.base else None
+        return Candidate(name, NAME, recipe, linear | sized.settings, minutes, given, competes=fits)
 
     def _tiny(self, brief: Brief, load: Load, teacher: Standing, seconds: float) -> Candidate:
         """Return a student within --size, which learns the teacher's probabilities on every row that can be had."""
@@ -138,6 +128,11 @@ class FieldsStudent:
 
 
 def recipe_for(brief: Brief) -> str:
-    if brief.wishes.overrides.get("fields.encoder") is False:
-        return WORDS
-    return ENGLISH if brief.is_english and not brief.wishes.base else MULTILINGUAL
+    """Return the recipe of the small network."""
+    return WORDS if brief.wishes.is_offline else SMALL[not brief.is_english]
+
+
+def _linear_settings(wishes: Wishes) -> Settings:
+    settings: Settings = {"fields.linear_seconds": round(LINEAR_SHARE * 60 * wishes.minutes, 1)}
+    is_tight = wishes.size and wishes.size < 2 * Fields().linear_weights
+    return settings | ({"fields.linear_weights": wishes.size // 2} if wishes.size and is_tight else {})

@@ -63,7 +63,9 @@ class GeneratorStudent:
         if others and (seconds < FEWEST_SECONDS or others[0].ceiling >= LOW_CEILING[brief.task.metric]):
             return None
         base = wishes.base
-        wants_pretrained = brief.task.metric == "chrf" and seconds >= PRETRAINED_SECONDS and brief.is_english
+        wants_pretrained = (
+            brief.task.metric == "chrf" and seconds >= PRETRAINED_SECONDS and brief.is_english and not wishes.is_offline
+        )
         if wants_pretrained and not (base or own) and (wishes.size or PRETRAINED_PARAMETERS) >= PRETRAINED_PARAMETERS:
             try:
                 base = resolve(read_table(builtin_file(PRETRAINED))["model"]["base"])

@@ -30,6 +30,10 @@ class Wishes:
     device: str = "auto"
     overrides: Settings = field(default_factory=dict)
 
+    @property
+    def is_offline(self) -> bool:
+        return self.overrides.get("fields.encoder") is False
+
 
 @dataclass(frozen=True)
 class Brief:

@@ -23,8 +23,9 @@ def names(result):
     return [each["name"].split()[0] for each in result["candidates"]]
 
 
-def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path):
-    result = api.distill(data=NOISY, out=tmp_path / "job", overrides={"budget.steps": 30})
+def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path, monkeypatch):
+    monkeypatch.setattr(fields, "HARD", 0)  # The larger encoder would be a long download.
+    result = api.distill(data=NOISY, out=tmp_path / "job", minutes=1, overrides={"budget.steps": 30})
     assert names(result) == ["linear", "network"] and result["student"]["file"].endswith("model.onnx")
     network = tmp_path / "job" / ("student" if result["candidates"][1]["chosen"] else "candidates/network")
     assert summary_of(network)["base"] == "sentence-transformers/all-MiniLM-L6-v2" and result["student"]["score"] > 0.75
@@ -51,7 +52,7 @@ def test_without_the_hub_the_network_learns_from_words(tmp_path, monkeypatch, ca
     monkeypatch.setattr(fields, "SOLVED", 2)
     rows = write_rows(tmp_path / "rows.jsonl", NOISY)
     done = alambique("distill", "--data", rows, *sets("budget.steps=5"), "--out", tmp_path / "job", "--json")
-    assert names(done.json) == ["linear", "network"] and "train field-words" in done.err and "words alone" in done.err
+    assert names(done.json) == ["linear", "network"] and "train field-words" in done.err and "cannot be had" in done.err
 
 
 def test_under_a_size_the_best_student_teaches_a_tiny_one_on_unanswered_rows_too(tmp_path):
