@@ -5,7 +5,7 @@ from math import ceil
 
 from alambique.files import fingerprint
 from alambique.task.example import Example
-from alambique.task.split import FEWEST_ROWS, Split, near_copy_groups, split_examples
+from alambique.task.split import FEWEST_ROWS, Split, held_out_size, near_copy_groups, split_examples
 
 FEW_ROWS = 200  # From here on, the usual split holds out as many.
 TEST_SHARE, DEV_SHARE = 0.4, 0.3  # Written rows do the training, and the other real ones show the teacher their style.
@@ -31,6 +31,13 @@ def split_few(real: Sequence[Example], valid: Sequence[Example], testable: Seque
     others = [row for row in reversed(distinct) if not any(row is each for each in test)]
     dev = others[: min(FEWEST_ROWS, ceil(DEV_SHARE * len(distinct)))]
     return Split(apart_from([*dev, *test], rows), dev, test)
+
+
+def with_usual_sizes(split: Split, keeps_test: bool) -> Split:
+    """Give held-out rows back to training, for a job whose written rows did not come."""
+    size = max(1, held_out_size(len(split.train) + len(split.dev) + (0 if keeps_test else len(split.test))))
+    test, spare = (split.test, []) if keeps_test else (split.test[:size], split.test[size:])
+    return Split([*split.train, *split.dev[size:], *spare], split.dev[:size], test)
 
 
 def with_written(split: Split, written: Sequence[Example]) -> Split:

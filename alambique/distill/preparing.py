@@ -67,8 +67,10 @@ def prepare_rows(
         KIND_WORDS[task.kind],
         "{train:,} rows train, {dev:,} choose the student, and {test:,} test it.".format(**counts),
     )
-    schema = declared.schema if declared else None
+    before = earlier.job.state.rows if earlier else None
+    schema = declared.schema if declared else before.schema if before and before.schema_is_declared else None
+    is_declared = schema is not None
     if task.kind == "json" and not schema:
         schema = shape_of([row for row in sides[job.train] if row.answer]).schema
     digests = {path.name: sha256_file(path) for path in sides}
-    return RowsRecord(task, scored_on(split.test), counts, digests, schema, record, labelling)
+    return RowsRecord(task, scored_on(split.test), counts, digests, schema, record, labelling, is_declared)

@@ -30,6 +30,7 @@ class RowsRecord:
     schema: dict[str, Any] | None
     teacher: TeacherRecord | None = None
     labelling: dict[str, Any] | None = None
+    schema_is_declared: bool = False  # Then the next version keeps it.
     previous: list[str | None] | None = None  # These are the earlier version's answers to the first test rows.
 
 

@@ -132,7 +132,8 @@ def split_rows(examples: list[Example], valid: list[Example], testable: list[Exa
     """Split the rows. The test is of the user's own answers if enough of those are `testable`."""
     if written := [row for row in examples if row.origin == "written"]:
         real = [row for row in examples if row.origin != "written"]
-        return with_written((split_few if len(real) < FEW_ROWS else split_rows)(real, valid, testable), written)
+        are_few = len(real) < min(max(len(written), FEWEST_ROWS), FEW_ROWS)
+        return with_written((split_few if are_few else split_rows)(real, valid, testable), written)
     own = [row for row in (examples if testable is None else testable) if row.origin in OWN]
     # Where a teacher supplies the bulk, the user's own labels are worth more as a test than as training.
     size = min(max(held_out_size(len(examples)), FEWEST_TEST_ROWS), len(own) // 2)

@@ -14,7 +14,7 @@ from typing import Any
 from alambique.backends.answerers import decides, local_model
 from alambique.distill.conforming import conformed
 from alambique.distill.declared import named_rows
-from alambique.distill.few_rows import FEW_ROWS, apart_from, split_few, with_written
+from alambique.distill.few_rows import FEW_ROWS, apart_from, split_few, with_usual_sizes, with_written
 from alambique.distill.quick_student import QuickStudent
 from alambique.distill.records import TeacherRecord
 from alambique.distill.rows import FEWEST_ROWS, Rows, scored_on
@@ -81,6 +81,9 @@ class _Teaching:
         self._to_write = self._wanted_unasked() if write is None else write
         # Real rows teach more than written ones, so they keep at least half of the requests.
         self._reserve = min(int(REQUESTS_A_WRITTEN_ROW * (write or 0)), (self._limit or 0) // 2)
+        self._drawn = _sample(self._pool, self._limit and self._limit - self._reserve)
+        is_first = not self._earlier and all(row.origin != "written" for row in self._given)
+        self._leans_on_writing = self._to_write and is_first and len(self._given) + len(self._drawn) < FEW_ROWS
 
     def run(self) -> Taught:
         rows, labeller = self._rows, self._labeller
@@ -106,6 +109,8 @@ class _Teaching:
             return [row for row in found if row]
 
         split = Split(filled([*given, *others]), filled(planned.dev), filled(planned.test))
+        if self._leans_on_writing and len(written) < len(held) - len(rows.valid):
+            split = with_usual_sizes(split, bool(rows.valid))
         split = with_written(split, self._as_learned(written))
         self._check_can_train(split)
         counts |= {"rows": len(rows.data), "already_answered": sum(row.answer is not None for row in rows.data)}
@@ -142,14 +147,13 @@ class _Teaching:
 
     def _plan(self) -> Split:
         """Split the answered rows with a random sample of the others, which is as large as the budget."""
-        rows, limit, unseen = self._rows, self._limit, self._unseen
+        rows, unseen = self._rows, self._unseen
         if rows.valid and (seen := len(rows.valid) - len(unseen)):
             log.warning("The teacher has seen %s of --valid, which the scores leave out.", counted(seen, "row"))
-        examples = [*self._given, *_sample(self._pool, limit and limit - self._reserve)]
+        examples = [*self._given, *self._drawn]
         testable = [row for row in examples if _place(row) not in self._seen]
         valid = self._frame.apply(unseen) if rows.valid else []
-        is_first = not self._earlier and all(row.origin != "written" for row in examples)
-        if self._to_write and is_first and len(examples) < FEW_ROWS:
+        if self._leans_on_writing:
             return split_few(with_fixes(examples), valid, testable)
         return rows.split(examples, valid, testable)
 

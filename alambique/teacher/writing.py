@@ -59,10 +59,12 @@ def write_inputs(
     if not labeller.teacher.chats:
         raise InputError(f"{labeller.teacher.name} was not trained to take instructions, so it cannot write inputs.")
     writer = _Writer(labeller, like, avoid, most_requests)
-    expected = min(count + -(-count // writer.prompt.per_request), writer.most)
+    each = writer.prompt.per_request
+    reached = min(count, writer.most // (1 + each) * each)
+    expected = reached + -(-reached // each)
     cost = f"{counted(expected, 'request')} if none is dropped{labeller.cost(expected)}"
-    limit = "" if most_requests is None else f" It stops at {counted(most_requests, 'request')}."
-    log.info("The teacher writes up to %s. That takes %s.%s", counted(count, "input"), cost, limit)
+    limit = "" if writer.most == sys.maxsize else f" It stops at {counted(writer.most, 'request')}."
+    log.info("The teacher writes up to %s. That takes %s.%s", counted(reached, "input"), cost, limit)
     with _limited(labeller.budget, writer.sent_before + writer.most):
         if fit and count >= 2 * FEWEST_TO_AIM:
             writer.write_up_to(count // 2)

@@ -149,10 +149,12 @@ def test_enough_rows_or_write_0_mean_no_writing(teacher, sides, tmp_path):
     assert len(teacher.requests) == 100
 
 
-def test_a_teacher_that_cannot_write_leaves_a_clear_error(teacher, tmp_path):
+def test_if_the_teacher_cannot_write_the_real_rows_train_or_are_too_few(teacher, sides, tmp_path):
     teacher.behave = lambda *_: reply("sun")
     with pytest.raises(AlambiqueError, match="too few rows have an answer"):
-        distilled(tmp_path, blank(weather(6)), teacher=teacher.url, labels=LABELS)
+        distilled(tmp_path / "six", blank(weather(6)), teacher=teacher.url, labels=LABELS)
+    found = sides(blank(weather(50)))
+    assert [origins(found[side])["teacher"] for side in SIDES] == [30, 10, 10]
 
 
 @pytest.mark.parametrize("stop_at", [30, 150, 280])
@@ -207,6 +209,18 @@ def test_the_declared_schema_is_the_release_s(tmp_path):
     schema = {"type": "object", "properties": {key: {"type": "string"} for key in ("quem", "onde", "quando")}}
     result = distilled(tmp_path, answered(sentences(60)), schema=schema)
     assert json.loads(Path(result["release"], "schema.json").read_bytes()) == schema
+    for before, version in ("job", "2"), ("2/job", "3"):
+        later = distilled(tmp_path / version, answered(sentences(70)), from_=tmp_path / before)
+        assert json.loads(Path(later["release"], "schema.json").read_bytes()) == schema
+
+
+def test_a_next_version_keeps_its_test_and_chooses_among_the_rows_that_were_left(teacher, sides, tmp_path):
+    first = distilled(tmp_path / "1", blank(weather(900)), teacher=teacher.url, labels=LABELS, max_requests=150)
+    paid, found = len(teacher.requests), sides(None, from_=first["out"], max_requests=100)
+    assert len(set(teacher.asked())) == len(teacher.requests) and paid + 50 < len(teacher.requests) <= paid + 100
+    assert set(texts(found["test"])) > set(texts(rows_of(Path(first["out"], "test.jsonl"))))
+    assert all(row["label"] == row["text"].split()[0] for row in found["dev"] + found["test"])
+    assert len({text for side in (*SIDES, "unanswered") for text in texts(found[side])}) == 900 + 4
 
 
 TOOLS = [{"name": "forecast", "parameters": {"type": "object", "properties": {"day": {"type": "string"}}}}]
