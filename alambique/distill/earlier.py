@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from alambique.files import atomic_file, fingerprint
 from alambique.release.versions import precedence
 from alambique.students.loading import open_predictor
 from alambique.task.calls import is_call
-from alambique.task.conflicts import input_key, row_key
+from alambique.task.conflicts import input_key, is_unfixed, row_key
 from alambique.task.description import Task
 from alambique.task.example import Example, read_examples
 from alambique.task.files import read_own_examples
@@ -92,8 +93,9 @@ class Earlier:
 
     def next_rows(self, rows: Sequence[Example]) -> list[Example]:
         """Return the rows that still lack an answer, and then `rows`, less those that only ask what is known."""
+        self._warn_of_edited_answers(list(filter(is_unfixed, rows)))
         known, kept = set(self.keys), []
-        for row in rows:
+        for row in filterfalse(is_unfixed, rows):
             with suppress(OtherTask):  # Applying the frame leaves such a row out, and says why.
                 if row.answer is None:
                     key = input_key(self.frame.read_example(row)[0])
@@ -102,6 +104,16 @@ class Earlier:
                     known.add(key)
             kept.append(row)
         return [*(row for row in self.unanswered if row_key(row) not in known), *kept]
+
+    def _warn_of_edited_answers(self, unfixed: Sequence[Example]) -> None:
+        answers = {row_key(row): input_key(row.answer or "") for row in self.rows} if unfixed else {}
+        for row in unfixed:
+            if row.answer and answers.get(row_key(row)) != input_key(row.answer):
+                problem = (
+                    '%s, %s: its "answer" is not the earlier job\'s, and changes nothing. Put a fix under "corrected".'
+                )
+                log.warning(problem, row.row.file, row.row.place)
+                return
 
     def answers_to(self, task: Task, test: Sequence[Example], device: str, seconds: float) -> list[str | None] | None:
         """Return the earlier student's answers to the first rows of `test`, or to all if the time allows."""
@@ -112,13 +124,15 @@ class Earlier:
             return answer_rows(predictor, task, test, seconds, "earlier version's test").texts
 
     def teacher_on(self, test: Sequence[Example]) -> TeacherRecord | None:
-        """Return the earlier teacher, with its answers to `test` if it gave them all."""
+        """Return the earlier teacher, with those answers to `test` that it gave."""
         if not (teacher := self.result["teacher"]):
             return None
         answers = self._teacher_answers
-        known = [answers[row_key(row)] for row in test] if all(row_key(row) in answers for row in test) else None
+        unscored = [place for place, row in enumerate(test) if row_key(row) not in answers]
         facts = teacher["name"], teacher["parameters"], teacher["answers_per_second"], teacher.get("licence")
-        return TeacherRecord(*facts, known)
+        if len(unscored) == len(test):
+            return TeacherRecord(*facts, None)
+        return TeacherRecord(*facts, [answers.get(row_key(row)) for row in test], unscored)
 
     @cached_property
     def _teacher_answers(self) -> dict[str, str | None]:

@@ -47,10 +47,11 @@ class Rows:
     ) -> "Rows":
         reading = settings.get("data.blank", "auto"), settings.get("data.join_labels", True)
         data, examples, valid = map(with_journal_origins, read_rows_by_flag(specs, columns, *reading).values())
-        data = _without_refused_calls(data) if earlier else data
-        if earlier or not all(map(is_from_review, data)):
+        if earlier:
+            data = earlier.next_rows(_without_refused_calls(data))
+        elif not all(map(is_from_review, data)):  # The task's columns are learned from the first row.
             data = sorted((row for row in data if not is_unfixed(row)), key=is_from_review)
-        rows = Rows(earlier.next_rows(data) if earlier else data, examples, valid, earlier)
+        rows = Rows(data, examples, valid, earlier)
         for row in (*rows.data[:1], *rows.examples[:1]):
             with row.row.blamed():
                 if row.row.column(OPTIONS, "options"):

@@ -100,6 +100,7 @@ def test_fixes_replace_answers_and_every_row_keeps_its_side(first, tmp_path):
     for text, (_, row) in after.items():
         expected = (team_of(text), "corrected") if text in fixed else (before[text][1]["label"], "given")
         assert (row["label"], row["answer_origin"]) == expected
+    assert "changes nothing" not in done.err
     assert "1 test row corrects the test set, and was not trained on" in done.err and done.json["accuracy"] == 0.7
     test = rows_of(tmp_path / "v2" / "test.jsonl")
     found = api.load(first / "release").predict([row["text"] for row in test])
@@ -108,6 +109,18 @@ def test_fixes_replace_answers_and_every_row_keeps_its_side(first, tmp_path):
     assert not {row["input"] for row in sheet_of(tmp_path / "v2" / "review.xlsx")} & set(fixed)
     assert "0.2.0" in (tmp_path / "v2" / "release" / "README.md").read_text("utf-8")
     assert "Against the earlier version" in alambique("distill", "--from", first, "--data", again, *named, *quick).out
+
+
+def test_a_later_fix_wins_and_an_edited_answer_is_no_fix(first, tmp_path):
+    twice, edited = (row["input"] for row in sheet_of(first / "review.xlsx")[:2])
+    fill_in(first / "review.xlsx", {twice: "billing"})
+    (workbook := openpyxl.load_workbook(first / "review.xlsx")).active["B3"] = team_of(edited)
+    workbook.save(first / "review.xlsx")
+    later = write_rows(tmp_path / "a.jsonl", [{"text": twice, "label": "returns", "answer_origin": "corrected"}])
+    quick = "--minutes", 0.2, *sets("fields.encoder=false", "budget.steps=5"), "--out", tmp_path / "v2"
+    said, after = alambique("distill", "--from", first, "--data", later, *quick).err, sides_of(tmp_path / "v2")
+    assert after[twice][1]["label"] == "returns" and after[edited] == sides_of(first)[edited]
+    assert 'row 3: its "answer" is not the earlier job' in said
 
 
 def test_without_from_a_fix_still_replaces_its_answer(first, tmp_path):
@@ -139,10 +152,11 @@ def test_no_answer_is_paid_for_twice(tmp_path):
         teacher.behave = lambda text, *_: reply(json.dumps({"label": team_of(text)}))
         api.distill(data=rows, teacher=teacher.url, out=tmp_path / "v1", **JOB)
         paid = set(teacher.asked())
-        second = api.distill(from_=tmp_path / "v1", out=tmp_path / "v2", **JOB)
+        second = api.distill(data=tickets(100, seed=2), from_=tmp_path / "v1", out=tmp_path / "v2", **JOB)
         teacher.requests.clear()
         third = api.distill(data=rows + new, teacher=teacher.url, from_=tmp_path / "v2", out=tmp_path / "v3", **JOB)
     assert {row["text"] for row in new} <= set(teacher.asked()) and not paid & set(teacher.asked())
+    assert second["teacher"]["n"] < second["rows"]["test"]
     assert second["teacher"]["score"] == third["teacher"]["score"] == 1 and third["scored_on"] == "labels"
 
 
