@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--chosen", type=int, nargs="*", default=[1500])
     parser.add_argument("--random", type=int, nargs="*", default=[3000])
     parser.add_argument("--minutes", type=float, default=2)
+    parser.add_argument("--base", help="the encoder to start from")
     parser.add_argument("--out", type=Path, help="keep the jobs in this folder")
     options = parser.parse_args()
     rows, test, rng = read_examples(options.train), read_examples(options.test), random.Random(0)
@@ -55,7 +56,7 @@ def main() -> None:
             server.behave = lambda text, *_: reply(said[text])
             result = api.distill(
                 data=[{"text": text} for text in texts], teacher=server.url, **shape, minutes=options.minutes,
-                max_requests=count if way == "chosen" else None, format="onnx",
+                max_requests=count if way == "chosen" else None, format="onnx", base=options.base,
                 out=(options.out or Path(scratch)) / f"{way}-{count}",
             )  # fmt: skip
             found = load(result["release"]).predict([row.prompt.text for row in test])
