@@ -165,6 +165,8 @@ class Exchange:
         self.body()
         if (self._sent - before) & NO_REASONING.keys():
             return True
+        if self.request.temperature and not reasoned:  # A sample that runs on is a loop, and another costs less.
+            return False
         context_is_full = not reasoned and 0 < reply.completion_tokens < self._room
         most = MOST_REASONING_ROOM if reasoned else MOST_ROOM
         if reply.ended or context_is_full or self._squeezed or self._room >= most or not ROOM_FIELDS & self._sent:

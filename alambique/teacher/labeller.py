@@ -60,16 +60,16 @@ class Labeller:
         keys, done = list(missing), 0
         for batch in _batches(keys):
             questions = {key: self.prompt.question(missing[key]) for key in batch}
-            self._send(questions, self.prompt.shape.reply_schema, len(keys) - done)
+            self._send(questions, self.prompt.shape.reply_schema, self.prompt.max_tokens, len(keys) - done)
             if (done := done + len(batch)) < len(keys) and not expects_faults:
                 self.check_batch([self._reading(missing[key]) for key in batch])
         return list(map(self._reading, prompts))
 
-    def ask_freely(self, questions: Sequence[Question], schema: Schema) -> list[Reply]:
+    def ask_freely(self, questions: Sequence[Question], schema: Schema, max_tokens: int) -> list[Reply]:
         """Return the replies to questions that are not rows of the task. They are journalled all the same."""
         keys = [key_of(question.prompt) for question in questions]
         missing = {key: question for key, question in zip(keys, questions, strict=True) if self._reply(key) is None}
-        self._send(missing, schema, len(missing))
+        self._send(missing, schema, max_tokens, len(missing))
         return [self._reply(key) or NOT_ASKED.reply for key in keys]
 
     def _reply(self, key: str) -> Reply | None:
@@ -86,14 +86,14 @@ class Labeller:
         if len(paid) == len(readings) and not (self.journal.replies and any(each.reply.failed for each in paid)):
             check_some_usable(paid)
 
-    def _send(self, questions: Mapping[str, Question], schema: Schema | None, left: int) -> None:
+    def _send(self, questions: Mapping[str, Question], schema: Schema | None, max_tokens: int, left: int) -> None:
         """Ask as many questions as the budget allows. `left` counts these and those that will follow."""
         if not (keys := list(questions)[: self.budget.left]):
             return
         self.teacher.prepare()
         started, before = time.monotonic(), self.seconds
         try:
-            replies = self.teacher.answer([questions[key] for key in keys], self.prompt.max_tokens, schema)
+            replies = self.teacher.answer([questions[key] for key in keys], max_tokens, schema)
             for done, (index, reply) in enumerate(replies, 1):
                 self._keep(keys[index], reply)
                 self.seconds = before + time.monotonic() - started

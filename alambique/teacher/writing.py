@@ -148,7 +148,7 @@ class _Writer:
             self._asked[target] += 1
             targets.append(target)
             questions.append(prompt.question(target, self._asked[target], self._seed, self._hard.get(target, [])))
-        replies = self._labeller.ask_freely(questions, prompt.schema)
+        replies = self._labeller.ask_freely(questions, prompt.schema, prompt.max_tokens)
         asked = [
             (target, reply) for target, reply in zip(targets, replies, strict=True) if reply is not NOT_ASKED.reply
         ]

@@ -21,7 +21,8 @@ from alambique.task.schemas import Schema, object_schema
 from alambique.task.spec import function_of
 from alambique.teacher.prompt import NO_THINKING, TeacherPrompt, input_of
 
-INPUTS_PER_REQUEST, CHARS_PER_REQUEST = 8, 3000
+INPUTS_PER_REQUEST, BYTES_PER_REQUEST = 8, 3000
+USUAL_BYTES, SPARE_TOKENS = 300, 32
 SHOWN, SHOWN_CHARS = 5, 1500
 TEMPERATURE = 0.9
 LENGTHS = ("about as long as the real ones", "shorter than most real ones", "longer than most real ones")
@@ -45,8 +46,10 @@ class WritingPrompt:
         self._task, self._like, self._labels = task, like, task.shape.labels
         self.model = like[0].prompt if like else Prompt((("user", ""),), bare=True)  # New rows are laid out as it is.
         self.targets = _targets(task, self.model)
-        length = median([len(input_of(row.prompt)) + len(row.answer or "") for row in like] or [1])
-        self.per_request = max(1, min(INPUTS_PER_REQUEST, int(CHARS_PER_REQUEST / length)))
+        length = median([len((input_of(row.prompt) + (row.answer or "")).encode()) for row in like] or [USUAL_BYTES])
+        self.per_request = max(1, min(INPUTS_PER_REQUEST, int(BYTES_PER_REQUEST / length)))
+        # A token for each byte is ample. A small teacher that repeats itself would use up any larger limit.
+        self.max_tokens = int(self.per_request * (length + SPARE_TOKENS))
 
     @property
     def schema(self) -> Schema:

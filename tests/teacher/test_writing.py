@@ -77,6 +77,13 @@ def test_a_teacher_that_cannot_write_is_given_up_on(teacher, write):
     assert not written.rows and written.dropped == {"unusable replies": 32} and len(teacher.requests) == 32
 
 
+def test_a_writer_that_runs_on_is_cut_short_and_not_given_more_room(teacher, write):
+    teacher.behave = lambda text, _, request: reply('{"inputs": ["sol sol', "length", (10, request["max_tokens"]))
+    assert not write(8).rows
+    assert max(request["max_tokens"] for request in teacher.requests) < 600
+    assert len(set(teacher.asked())) == len(teacher.requests)
+
+
 def test_the_second_half_is_aimed_at_the_students_mistakes(teacher, write):
     def never_says_snow(examples):
         return lambda texts: [Prediction(text.split()[0].replace("neve", "sol"), 1.0) for text in texts]
