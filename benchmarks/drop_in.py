@@ -1,11 +1,12 @@
 """Distil a log of tool calls, serve the student before a fallback, and measure it through the openai client.
 
-    python benchmarks/drop_in.py --train TRAIN.jsonl.gz --test TEST.jsonl [--minutes 2] [--release FOLDER]
+    python benchmarks/drop_in.py --train TRAIN.jsonl.gz --test TEST.jsonl [--minutes 2] [--accuracy 0.95]
 
 Rows have a `prompt` and, as `completion`, JSON with an `intent` and `slots`, as hwu64's and snips's do. Each intent
 becomes a tool, under a system prompt of 2,500 characters. The fallback is a stand-in that knows the answers. The
-targets are 96% right with 45% by the student on hwu64, and 98% with 85% on snips; then 3 ms over the model's own time
-at the median, and no failure in 10,000 requests from 32 clients. The clients and the stand-in share the server's cores.
+targets are 96% right with 45% by the student on hwu64, and 98% with 85% on snips, which ask for an --accuracy of 0.91
+and 0.976; then 3 ms over the model's own time at the median, and no failure in 10,000 requests from 32 clients. The
+clients and the stand-in share the server's cores.
 """
 
 import asyncio
@@ -141,6 +142,7 @@ def main() -> None:
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=2)
+    parser.add_argument("--accuracy", type=float, default=0.95, help="what the student's own answers must reach")
     parser.add_argument("--release", type=Path, help="a student of this log, instead of a new one")
     parser.add_argument("--requests", type=int, default=10_000, help="under load; 0 leaves out all timing")
     parser.add_argument("--clients", type=int, default=32)
@@ -152,7 +154,7 @@ def main() -> None:
         harness.prepare(arguments, work)
         if release is None:
             log = write_log(work / "calls.jsonl", train, tools)
-            job = "--data", log, "--out", work / "job", "--minutes", arguments.minutes
+            job = "--data", log, "--out", work / "job", "--minutes", arguments.minutes, "--accuracy", arguments.accuracy
             print(f"distill took {harness.alambique('distill', *job).seconds:.0f} s on {len(train):,} calls")
             release = work / "job" / "release"
         with serving(release, test) as port:

@@ -106,9 +106,9 @@ class Earlier:
         return [*(row for row in self.unanswered if row_key(row) not in known), *kept]
 
     def _warn_of_edited_answers(self, unfixed: Sequence[Example]) -> None:
-        answers = {row_key(row): input_key(row.answer or "") for row in self.rows} if unfixed else {}
+        answers = {(row_key(row), input_key(row.answer or "")) for row in self.rows} if unfixed else set()
         for row in unfixed:
-            if row.answer and answers.get(row_key(row)) != input_key(row.answer):
+            if row.answer and (row_key(row), input_key(row.answer)) not in answers:
                 problem = (
                     '%s, %s: its "answer" is not the earlier job\'s, and changes nothing. Put a fix under "corrected".'
                 )
