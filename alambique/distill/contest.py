@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 
 
 def entrants(task: Task | None, wishes: Wishes) -> list[Student]:
-    """Return the kinds of student that may compete."""
-    found = [each for each in STUDENTS.values() if wishes.format in (None, each.format) and each.check(task, wishes)]
-    if not found:
+    """Return the kinds of student that may compete, or teach one that does."""
+    found = [each for each in STUDENTS.values() if each.check(task, wishes)]
+    if not any(wishes.format in (None, each.format) for each in found):
         base = wishes.base.name if wishes.base else ""
         raise InputError(
             f"no student that starts from --base {base} ships as {wishes.format}. Leave out --format and --quant."
@@ -57,7 +57,8 @@ def request_for(candidate: Candidate, job_folder: Path, wishes: Wishes) -> tuple
     flags |= {"minutes": candidate.minutes, "device": None if wishes.device == "auto" else wishes.device}
     data = [str(job_folder / "train.jsonl"), *candidate.data]
     # The job's files are already in one form, which reading them must not change.
-    settings = candidate.settings | {"data.join_labels": False} | _for_recipes(wishes.overrides)
+    settings = candidate.settings | {"data.join_labels": False}
+    settings |= _for_recipes(wishes.overrides) if wishes.format in (None, STUDENTS[candidate.student].format) else {}
     return Request(candidate.recipe, from_flags(flags, data) | settings), flags | {"data": data, "set": settings}
 
 

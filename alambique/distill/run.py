@@ -114,7 +114,9 @@ def _check_early(options: Options, rows: Rows, out: Path) -> None:
         )  # This refuses an address that holds a password, before it is printed.
     known = [*(rows.earlier_train or rows.answered)[:2000], *rows.valid[:2000]]
     task = describe_task(known) if len(known) >= 2 else None
-    for student in entrants(task, options.wishes)[:1]:
+    for student in [each for each in entrants(task, options.wishes) if options.wishes.format in (None, each.format)][
+        :1
+    ]:
         request_for(student.sample(options.wishes), out, options.wishes)[0].new_recipe()
 
 

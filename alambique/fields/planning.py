@@ -76,11 +76,11 @@ class _Planner:
         tags = self._tag(Tag(name, spelling)) if points else []
         if tags and share >= ALWAYS_A_SPAN:
             return Node("value", tags=tags, empty=empty)
-        # Beside spans, a value that was seen once is no label: it would only put a user's text into the model.
-        labels = sorted(label for label, count in counts.most_common(MAX_LABELS) if count > 1 or not tags)
+        labels = _labels(counts, 2 if tags or may_point else 1)
         if tags and not labels:
             return Node("value", tags=tags, empty=empty)
         values = [*([] if empty is None else [empty]), *labels, *([COPY] if tags else [])]
+        values = values or ['""' if all(isinstance(value, str) for _, value in filled) else "null"]
         return Node("value", tags=tags, head=self._head(name, values, optional=empty is not None), empty=empty)
 
     def items(self, column: Column, name: str, may_point: bool) -> Node:
@@ -100,7 +100,7 @@ class _Planner:
             for item in items
             if not (tags and spans_of_item(text, flat_item(item), spellings))
         )
-        labels = sorted(label for label, count in unplaced.most_common(MAX_LABELS) if count >= (5 if tags else 1))
+        labels = _labels(unplaced, 5 if tags else 2 if may_point else 1)
         head = self._head(name or "labels", labels, several=True) if labels else None
         return Node("list", tags=tags, head=head, empty=_usual_empty(column), habits=_habits(column))
 
@@ -131,6 +131,11 @@ class _Planner:
         for path in (path for path in paths if path in followers):
             tags += self._tag(Tag(_field(name, path), spellings[path], list(path)))
         return tags
+
+
+def _labels(counts: Counter[str], fewest: int) -> list[str]:
+    """Return the values that were seen often enough. A rarer one would only put a user's text into the model."""
+    return sorted(label for label, count in counts.most_common(MAX_LABELS) if count >= fewest)
 
 
 def _field(name: str, path: Sequence[Any]) -> str:

@@ -25,7 +25,7 @@ FEW_ROWS_A_LABEL = 20  # With more, a label's name adds little to its rows.
 MOST_PASSES, FEWEST_STEPS, BATCH = 12, 200, 32
 FEWEST_SECONDS = 45
 LONGEST_CHARS = 1000  # It reads 512 tokens, and refuses more.
-FEWEST_TO_SPREAD, SPREAD_SHARE, FIRST_SHARE = 50, 0.93, 0.25
+SPREAD_SHARE, FIRST_SHARE = 0.93, 0.25
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,8 @@ class DecisionStudent:
     closing_seconds = 30.0
 
     def check(self, task: Task | None, wishes: Wishes) -> bool:
+        if wishes.format == "gguf":
+            return False
         if not (base := wishes.base):
             return task is None or task.kind == "label"
         if not is_encoder(base) or is_encoder_for_fields(base):
@@ -66,7 +68,7 @@ class DecisionStudent:
     def propose(self, brief: Brief, standings: Sequence[Standing], seconds: float) -> Candidate | None:
         wishes, own = brief.wishes, [each for each in standings if each.candidate.student == NAME]
         recipe = "dinah-mini" if wishes.base or brief.is_english else "dinah-multilingual"
-        spreads = len(brief.unanswered) >= FEWEST_TO_SPREAD
+        spreads = brief.can_teach
         if len(own) > spreads or any(each.score is None for each in own):
             return None
         if not (wishes.base or own or self._is_worth_trying(brief, standings, seconds, recipe)):

@@ -25,11 +25,12 @@ LINEAR, WORDS = "field-linear", "field-words"
 SMALL, LARGE = ("field-student", "field-multilingual"), ("field-large", "field-large-multilingual")
 LINEAR_SHARE, CURVE_SHARE = 0.25, 0.02  # These are shares of the minutes.
 SOLVED = 0.998  # More time cannot help a student that scores this on the dev rows.
-HARD, LARGE_LAYERS = 0.85, 3  # Below this score, a larger encoder is worth trying, if so many of its layers fit.
+EASY, HARD = 0.97, 0.85  # These dev scores say when a larger encoder is worth trying.
+LARGE_LAYERS = 3  # It is tried only if so many of its layers fit.
 STARTING_SECONDS, SAVING_SHARE = 8, 0.06  # A network needs these beside its training.
 FEWEST_SECONDS = 10
 TEACHER_SHARE = 0.45
-GENERATOR_LEAVES = 0.25  # Where many answers cannot be rebuilt, a generator needs the rest of the time.
+GENERATOR_LEAVES = 0.25  # Where a generator will follow, it needs the rest of the time.
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class FieldsStudent:
     closing_seconds = 8.0
 
     def check(self, task: Task | None, wishes: Wishes) -> bool:
-        if wishes.base and not is_encoder_for_fields(wishes.base):
+        if wishes.base and (wishes.format == "gguf" or not is_encoder_for_fields(wishes.base)):
             return False
         if wishes.size:
             check_size(wishes.size)
@@ -51,22 +52,28 @@ class FieldsStudent:
 
     def propose(self, brief: Brief, standings: Sequence[Standing], seconds: float) -> Candidate | None:
         wishes, total = brief.wishes, 60 * brief.wishes.minutes
-        if not (own := [each for each in standings if each.candidate.student == NAME]):
+        own, only_teaches = [each for each in standings if each.candidate.student == NAME], wishes.format == "gguf"
+        if only_teaches and (len(own) == 2 or len(own) < len(standings) or not brief.can_teach):
+            return None
+        if not own:
             curve = {"fields.curve_seconds": round(CURVE_SHARE * total, 1)}
-            return Candidate("linear", NAME, LINEAR, _linear_settings(wishes) | curve)
+            return Candidate("linear", NAME, LINEAR, _linear_settings(wishes) | curve, competes=not only_teaches)
         linear, last, best = own[0], own[-1], max(each.score or 0.0 for each in own)
         seconds -= self.closing_seconds + STARTING_SECONDS + SAVING_SHARE * total
-        if linear.ceiling < LOW_CEILING[brief.task.metric] and wishes.format != "onnx":
+        if only_teaches or (linear.ceiling < LOW_CEILING[brief.task.metric] and wishes.format != "onnx"):
             seconds *= GENERATOR_LEAVES
-        is_due = (wishes.base and last is linear) or (last.score is not None and not last.candidate.competes)
+        is_due = (wishes.base and last is linear) or (
+            last.score is not None and not (last.candidate.competes or only_teaches)
+        )
         if not is_due and (seconds < FEWEST_SECONDS or best >= min(SOLVED, linear.ceiling - 0.002)):
             return None
         load = Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear"))))
         seconds, language = max(seconds, FEWEST_SECONDS), 0 if brief.is_english else 1
-        is_free = not (wishes.base or wishes.size or wishes.is_offline)
-        tries_large = is_free and best < HARD and len(own) <= 2 and last.candidate.recipe not in (*LARGE, WORDS)
-        # A sentence encoder is the better start for labels, so it goes first where there are any.
-        tries_large &= last is not linear or not load.has_labels
+        is_free = not (wishes.base or wishes.size or wishes.is_offline or only_teaches)
+        # A sentence encoder is the better start for labels, and a larger, cased one for names that it never saw.
+        finds_names = last is linear and load.swappable and not load.has_labels and best < EASY
+        is_hard = len(own) == 2 and best < HARD and last.candidate.recipe in SMALL
+        tries_large = is_free and (finds_names or is_hard)
         if tries_large and (
             large := self._network(brief, load, "large-network", LARGE[language], seconds, LARGE_LAYERS)
         ):
@@ -98,7 +105,9 @@ class FieldsStudent:
         if not (fits := not wishes.size or parameters <= wishes.size):
             sized = network_for(load, base.config if base else None, fields, seconds := TEACHER_SHARE * seconds)
         minutes, given = (seconds + STARTING_SECONDS) / 60, wishes.base.spec if wishes.base else None
-        return Candidate(name, NAME, recipe, linear | sized.settings, minutes, given, competes=fits)
+        return Candidate(
+            name, NAME, recipe, linear | sized.settings, minutes, given, competes=fits and wishes.format != "gguf"
+        )
 
     def _tiny(self, brief: Brief, load: Load, teacher: Standing, seconds: float) -> Candidate:
         """Return a student within --size, which learns the teacher's probabilities on every row that can be had."""

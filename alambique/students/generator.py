@@ -5,29 +5,36 @@ It is the student for free text, for answers that a field student cannot rebuild
 
 import logging
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import get_args
 
 from alambique.backends.answerers import local_answerer, scoring_gguf
 from alambique.config.loading import read_table
 from alambique.errors import InputError
+from alambique.formatting import counted
+from alambique.models.progress import Progress
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
-from alambique.models.students import is_encoder
+from alambique.models.students import is_encoder, load_student
 from alambique.recipes.builtin import builtin_file
 from alambique.release.gguf.quants import NEARLY_EXACT, Quant, check_quantizer
 from alambique.runtime.prediction import Predictor
-from alambique.students.asking import MOST_TOKENS, asking
+from alambique.students.asking import MOST_TOKENS, asking, write_surest
 from alambique.students.generator_settings import RECIPE, fresh_shape, parameters_of, settings_for
 from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, ShippedAs, Standing, Wishes
 from alambique.task.description import Task
+from alambique.task.files import read_own_examples
+from alambique.task.metrics import answer_text
 
 NAME = "generator"
 PRETRAINED, PRETRAINED_PARAMETERS = "smollm2-135m-task", 135_000_000  # This recipe names the default base.
 PRETRAINED_SECONDS, PRETRAINED_CLOSING_SECONDS = 240, 90
 FEWEST_SECONDS = 30
+MOST_TAUGHT, TAUGHT_SHARE = 20_000, 0.9
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +46,7 @@ class GeneratorStudent:
 
     def check(self, task: Task | None, wishes: Wishes) -> bool:
         base, quant = wishes.base, wishes.quant
-        if base and is_encoder(base):
+        if wishes.format == "onnx" or (base and is_encoder(base)):
             return False
         if quant not in (None, *get_args(Quant)):
             raise InputError(f"unknown --quant {quant!r:.40}. Choose from {', '.join(get_args(Quant))}.")
@@ -71,14 +78,24 @@ class GeneratorStudent:
                 base = resolve(read_table(builtin_file(PRETRAINED))["model"]["base"])
             except InputError as error:
                 log.warning("The generator starts from random weights: %s", error)
+        started = time.monotonic()
+        taught = _taught_rows(brief, [each for each in standings if each.score and not each.candidate.competes])
         base = _cut(base, brief) if base and wishes.size else base
-        settings = settings_for(brief.train, base, wishes.size, wishes.minutes)
+        settings = settings_for(
+            [*brief.train, *chain.from_iterable(map(read_own_examples, map(Path, taught)))],
+            base,
+            wishes.size,
+            wishes.minutes,
+        )
         if brief.task.kind in ("label", "labels"):
             settings["data.columns"] = {"prompt": "text", "completion": "label"}
         settings |= {"train.quantize": "q4_0"} if wishes.quant == "q4_0" else {}
+        seconds -= time.monotonic() - started
         closing = min(PRETRAINED_CLOSING_SECONDS if base else self.closing_seconds, seconds / 2)
         name = f"tuned-{NAME}" if base else NAME
-        return Candidate(name, NAME, RECIPE, settings, (seconds - closing) / 60, base.spec if base else None)
+        return Candidate(
+            name, NAME, RECIPE, settings, (seconds - closing) / 60, base.spec if base else None, data=taught
+        )
 
     def exports(self, wishes: Wishes) -> list[Export]:
         return [Export(quants=(wishes.quant,))] if wishes.quant else [Export(), Export(quants=("f16",))]
@@ -94,6 +111,22 @@ class GeneratorStudent:
         if not shutil.which("llama-server"):
             return file, None
         return file, asking(scoring_gguf(file), _is_bare(model), _most_tokens(longest))
+
+
+def _taught_rows(brief: Brief, teachers: Sequence[Standing]) -> tuple[str, ...]:
+    """Have the best field student answer the rows that have no answer, and return the file of its surest."""
+    if not (teachers and brief.can_teach):
+        return ()
+    teacher = max(teachers, key=lambda each: each.score or 0.0).candidate.name
+    rows, progress, answers = brief.unanswered[:MOST_TAUGHT], Progress(len(brief.unanswered), "rows answered"), []
+    log.info("\nThe candidate %s answers %s for the generator.", teacher, counted(len(rows), "row"))
+    student = load_student(resolve(str(brief.folder / teacher)))
+    for row in rows:
+        (found,) = student.predict([row.prompt.text])
+        answers.append((row, answer_text(found.value), found.confidence))
+        progress.advance(1)
+    write_surest(file := brief.folder / "taught.jsonl", answers, TAUGHT_SHARE, brief.task)
+    return (str(file),)
 
 
 def _is_bare(model: ModelRef) -> bool:

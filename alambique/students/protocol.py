@@ -15,6 +15,7 @@ from alambique.task.example import Example
 ShippedAs = Literal["onnx", "gguf"]
 # If a field student could score no more than this, it cannot write many of the answers.
 LOW_CEILING = {"accuracy": 0.9, "f1": 0.9, "chrf": 0.85}
+FEWEST_TO_TEACH = 50
 Settings = dict[str, Any]  # It maps a recipe's dotted keys to their values.
 
 
@@ -42,6 +43,11 @@ class Brief:
     train: Sequence[Example]
     unanswered: Sequence[Example]
     folder: Path  # Each candidate's run is a folder in this one.
+
+    @property
+    def can_teach(self) -> bool:
+        """Say whether so many rows lack an answer that one student should answer them for another."""
+        return len(self.unanswered) >= FEWEST_TO_TEACH
 
     @cached_property
     def is_english(self) -> bool:
@@ -97,7 +103,7 @@ class Student(Protocol):
     format: ShippedAs
 
     def check(self, task: Task | None, wishes: Wishes) -> bool:
-        """Say whether this kind may compete, and refuse now what would fail later. Unanswered rows have no task yet."""
+        """Say whether this kind may take part, and refuse what would fail later. Unanswered rows have no task yet."""
 
     def sample(self, wishes: Wishes) -> Candidate:
         """Return a candidate like those that it will propose, on which --set can be checked before there are rows."""

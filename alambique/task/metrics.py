@@ -69,6 +69,8 @@ class Grades:
             )
         counted = self.sizes > 0
         interval = mean_ratio([(self.earned[counted], self.sizes[counted])])[1] if counted.any() else None
+        if interval and interval[0] == interval[1]:  # Resampling rows that all score alike shows no doubt.
+            interval = wilson_interval(round(self.mean * counted.sum()), int(counted.sum()))
         return Score(self.metric, self.mean, interval, len(self.earned))
 
     def against(self, other: "Grades") -> dict[str, Any]:

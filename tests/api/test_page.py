@@ -21,7 +21,7 @@ def test_the_examples_run(tmp_path, monkeypatch, bert, tiny_recipe):
         return train(tiny_recipe, steps=80, overrides={"data.context": 64} | dict(overrides), **keywords)
 
     monkeypatch.setattr(api, "train", train_tiny)
-    monkeypatch.setattr(api, "distill", partial(api.distill, size=1e5, overrides={"budget.steps": 2, "train.batch": 1}))
+    monkeypatch.setattr(api, "distill", partial(api.distill, overrides={"fields.encoder": False, "budget.steps": 2}))
     write_rows(tmp_path / "pedidos.jsonl", orders(30))
     monkeypatch.chdir(tmp_path)
     write_labelled(tmp_path / "intents.csv", requests(400))
@@ -39,4 +39,8 @@ def test_the_examples_run(tmp_path, monkeypatch, bert, tiny_recipe):
     for name, pattern in (("intents", "model.safetensors"), ("nano", "*Q8_0.gguf")):
         alambique("verify", f"releases/{name}")
         assert list((tmp_path / "releases" / name).glob(pattern))
-    assert scope["answer"].confidence < scope["threshold"] and (tmp_path / "pedidos/release/pedidos-Q8_0.gguf").exists()
+    assert (
+        not scope["answer"].sure
+        and "cliente" in scope["answer"].value
+        and (tmp_path / "pedidos/release/model.onnx").exists()
+    )

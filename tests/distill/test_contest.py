@@ -15,6 +15,7 @@ from tests.corpora import write_rows
 from tests.distill.test_verdict import TEXTS, rows_of, topical
 from tests.encoders import write_encoder
 from tests.orders import orders
+from tests.stand_in_teacher import answered, extracted, sentences
 
 NOISY = [row | {"label": "pay_bill"} if n % 7 == 0 else row for n, row in enumerate(topical(400))]
 
@@ -75,6 +76,16 @@ def test_answers_that_no_span_or_label_gives_bring_in_the_generator(tmp_path):
     rows = [{"prompt": text, "completion": {"code": text[:5][::-1] + text[6:9]}} for text in TEXTS[:100]]
     result = api.distill(data=rows, size=1e5, out=tmp_path / "job", overrides={"budget.steps": 2})
     assert names(result)[-1] == "generator" and not result["good_enough"]
+
+
+def test_under_format_gguf_a_field_student_answers_the_other_rows_for_the_generator(tmp_path):
+    rows = [*answered(sentences(100)), *({"prompt": text} for text in sentences(200)[100:])]
+    overrides = {"budget.steps": 2, "data.swap": 0}
+    result = api.distill(data=rows, format="gguf", size=1e5, out=tmp_path / "job", overrides=overrides)
+    taught = rows_of(tmp_path / "job" / "candidates" / "taught.jsonl")
+    assert names(result) == ["linear", "generator"] and result["student"]["file"].endswith(".gguf")
+    assert len(taught) > 80 and all(row["completion"] == extracted(row["prompt"]) for row in taught)
+    assert "taught.jsonl" in (tmp_path / "job" / "student" / "recipe.toml").read_text("utf-8")
 
 
 def test_an_encoder_of_another_family_makes_a_decision_model_that_spreads_labels(tmp_path):

@@ -90,6 +90,11 @@ def test_an_answer_that_copies_its_input_is_learned_as_edits():
     assert [each.value for each in rebuilt(rows, kind="text")] == [answer for _, answer in rows]
 
 
+def test_a_value_that_one_row_has_is_not_stored():
+    rows = [(Text(f"pedido de {name}"), {"senha": f"x{n}y", "tipo": "ab"[n % 2]}) for n, name in enumerate(GOODS)]
+    assert [head.values for head in learn_plan(rows, "json").heads] == [['""'], ['"a"', '"b"']]
+
+
 def test_given_offsets_say_which_of_two_mentions_is_meant():
     train = [(f"ver {name}", {"LOC": [name]}) for name in GOODS]
     (found,) = rebuilt(train, [("Santos foi a Santos", {"LOC": ["Santos"]})], offsets=[("LOC", 13, 19)])

@@ -62,6 +62,12 @@ def test_the_metric_suits_the_answers(kind, answers, metric):
     assert metric_for(kind, answers) == metric
 
 
+def test_a_perfect_f1_on_few_rows_still_has_an_interval():
+    answers = ['["a"]'] * 12 + ["[]"] * 50
+    low = binomtest(12, 12).proportion_ci(method="wilson").low
+    assert grade("labels", answers, answers).score().interval == pytest.approx([low, 1])
+
+
 def graded(right, sizes=None):
     right = np.array(right, float)
     return Grades("accuracy", right, np.ones(len(right)) if sizes is None else np.array(sizes), right)

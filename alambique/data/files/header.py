@@ -156,7 +156,7 @@ class Usage:
     @property
     def unused(self) -> list[str]:
         parts = {field_key(part) for name in self.roles for part in name.split(COLUMN_JOINER)}
-        return [name for name in self._seen if name not in self.roles and field_key(name) not in parts]
+        return [name for name in self._seen if name not in self.roles and field_key(name) not in {*parts, *OWN_ROLES}]
 
     def __str__(self) -> str:
         used = ", ".join(f"{role}={name.strip():.40}" for name, role in self.roles.items() if role not in OWN_ROLES)
