@@ -15,6 +15,7 @@ from alambique.config.overrides import from_flags
 from alambique.distill.answering import answer_rows
 from alambique.distill.job import Job
 from alambique.errors import AlambiqueError, InputError, Interrupted
+from alambique.fields.mixing import TELLING_DEV_ROWS
 from alambique.formatting import duration
 from alambique.models.resolve import resolve
 from alambique.pipeline.opening import Request
@@ -84,17 +85,20 @@ def hold_contest(job: Job, brief: Brief, dev: Sequence[Example]) -> Standing:
         state.standings.append(_fit(job, brief, dev, candidate))
         state.running = None
         job.save()
-    state.winner = state.winner or best_of(state.standings)
+    state.winner = state.winner or best_of(state.standings, len(dev))
     job.save()
     if not job.student.exists():
         (job.candidates / state.winner.candidate.name).rename(job.student)
     return state.winner
 
 
-def best_of(standings: Sequence[Standing]) -> Standing:
+def best_of(standings: Sequence[Standing], dev_rows: int) -> Standing:
     scored = [each for each in standings if each.score is not None and each.candidate.competes]
     top = max(each.score or 0.0 for each in scored)
     tied = [each for each in scored if (each.score or 0.0) >= top - TIE]
+    if dev_rows < TELLING_DEV_ROWS:
+        near = [each for each in scored if (each.score or 0.0) >= top - 1.01 / dev_rows]
+        return max(near, key=lambda each: (each.parameters, each.score))
     # On few dev rows scores often tie, and a far lower loss still tells the better of two students of one kind.
     least = min((each.loss for each in tied if each.loss is not None and top < 1), default=math.inf)
     surest = [each for each in tied if each.loss is None or each.loss <= least / LOSS_TIE]

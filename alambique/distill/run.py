@@ -155,7 +155,7 @@ def _finish(job: Job, options: Options, rows: RowsRecord) -> None:
     train, dev, test, unanswered = map(read_own_examples, (job.train, job.dev, job.test, job.unanswered))
     if not (job.review.exists() or state.standings):  # It may hold the user's fixes by now.
         write_review(job.review, train, rows.task.kind in ("label", "labels"), wishes.minutes)
-    winner = hold_contest(job, Brief(rows.task, wishes, train, unanswered, job.candidates), dev)
+    winner = hold_contest(job, Brief(rows.task, wishes, train, unanswered, job.candidates, len(dev)), dev)
 
     def conclude(scored: Scored) -> Verdict:
         state.verdict = judge(scored, rows, winner, state.standings, wishes, options.accuracy)

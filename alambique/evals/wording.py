@@ -105,7 +105,8 @@ def trust_in_words(coverage: Result | None, metric: str, target: float | None) -
         return f"Answers are sure from a confidence of {coverage['threshold']!r}, which no test row reached."
     counted_rows = " Rightly empty answers are not counted." if metric == "f1" else ""
     return (
-        f"At a confidence of {coverage['threshold']!r} or more, coverage is {coverage['share']:.1%}, and those answers "
+        f"At a confidence of {coverage['threshold']!r} or more, coverage is {coverage['share']:.1%} "
+        f"of {coverage['n']:,} rows, and those answers "
         f"score {in_words(unit, coverage['accuracy'])}, for a target of {in_words(unit, coverage['target'])}."
         + counted_rows
         + (" Fall back to the big model for the others." if coverage["share"] < 1 else "")

@@ -17,9 +17,10 @@ from alambique.task.metrics import Grades, answer_text
 
 CHUNK_ROWS = 64
 TIE = 0.002  # A setting or a part must add this much to the dev score, or the simpler choice stays.
-LOSS_TIE = 0.97  # Or a second part must cut the dev loss to this share, which is less noisy than the score.
+LOSS_TIE, JOINING_TIE = 0.97, 0.997  # Or it must cut the dev loss to this share.
 OUTSIDE, CUTOFFS = (-0.7, -1.4, 0.7), (0.25, 0.3, 0.4, 0.5)
 MARGINS, PRIOR = {"tags": 10.0, "labels": 4.0}, 2.0
+TELLING_DEV_ROWS = 20  # Fewer cannot show that a smaller student is as good, so the larger is kept.
 USUAL = Calibration(cutoff=0.35)
 
 
@@ -135,12 +136,14 @@ class Mixer:
 
 
 def best_mix(mixes: Sequence[Mix]) -> Mix:
-    """Return the best of the mixes, which come from the smallest to the largest. Of two that tie, the smaller wins."""
-    best = mixes[0]
-    for mix in mixes[1:]:
-        surer = mix.loss < LOSS_TIE * best.loss and mix.score > best.score - 5 * TIE and best.score < 1
-        best = mix if mix.score > best.score + TIE or surer else best
-    return best
+    """Return the best of the linear part, the network and both, in that order. Of two that tie, the smaller wins."""
+    smallest, *larger = mixes
+    if not larger or len(smallest.outputs.tags) < TELLING_DEV_ROWS:
+        return mixes[-1]
+    # The linear part is small beside a network, and a loss shows what it adds better than a noisy score does.
+    network = larger[-1] if larger[-1].loss < JOINING_TIE * larger[0].loss else larger[0]
+    surer = network.loss < LOSS_TIE * smallest.loss and network.score > smallest.score - 5 * TIE and smallest.score < 1
+    return network if network.score > smallest.score + TIE or surer else smallest
 
 
 def _lowest(

@@ -19,14 +19,14 @@ from alambique.runtime.words import split_words
 from alambique.students.protocol import Settings
 from alambique.task.example import Example
 
-FEWEST_PASSES = {True: 4, False: 3}  # The encoder gets as many layers as leave time for these.
 TOKENS_A_WORD, ENCODER_OVERHEAD = 1.4, 1.8  # A layer costs this much more than its products.
-# The keys of these three say whether there are spans. Training on a word costs as much as so many encoder weights.
-STEP_COST = {True: 6e6, False: 3e6}
-PASSES = {True: 10, False: 4}  # Past these, a network only learns its rows by heart.
-SPAN_LAYERS = 6  # Deeper layers know more of the sentence and less of each word.
-FEWEST_STEPS, USUAL_STEPS, BATCH_WORDS = 150, 2000, (300, 1500)
-SWAPS_A_ROW, MOST_SWAPS = 4, 12_000
+SPANS_COST, LABELS_COST = 6e6, 3e6  # Training on a word costs as much as encoding it with so many weights.
+FEWEST_PASSES = 3  # The encoder gets as many layers as leave time for these.
+# Deeper layers know more of the sentence and less of each word, so spans beside a few labels need even fewer.
+SPAN_LAYERS, FEW_LABELS, FEW_LABELS_LAYERS = 6, 12, 4
+FEWEST_STEPS, USUAL_STEPS, BATCH_WORDS = 150, 1500, (300, 1000)
+FEW_ROWS, MOST_SWAPS = 2000, 12_000
+NOISY = 0.8  # If the linear student scores less on labels, a network soon learns their noise.
 SMALLEST = 100_000
 
 
@@ -51,30 +51,35 @@ class Load:
     rows: int
     words_a_row: float
     has_spans: bool
-    has_labels: bool
+    labels: int
     swappable: bool
     outputs: int
+    linear_score: float
 
     @staticmethod
-    def of(examples: Sequence[Example], plan: Plan) -> "Load":
+    def of(examples: Sequence[Example], plan: Plan, linear_score: float) -> "Load":
         sample = examples[:: 1 + len(examples) // 1000]
         words = sum(len(split_words(each.prompt.text)) for each in sample) / len(sample)
-        outputs = plan.tag_count + sum(len(head.values) for head in plan.heads)
-        return Load(
-            len(examples),
-            words,
-            bool(plan.tags),
-            bool(plan.heads),
-            bool(plan.tags) and plan.root.kind != "edit",
-            outputs,
-        )
+        labels, swappable = sum(len(head.values) for head in plan.heads), bool(plan.tags) and plan.root.kind != "edit"
+        return Load(len(examples), words, bool(plan.tags), labels, swappable, plan.tag_count + labels, linear_score)
+
+    @property
+    def practice(self) -> tuple[int, int]:
+        """Return the passes to make, and the rows to add by swapping.
+
+        More would still raise the dev score, but lower that on text from elsewhere: on WNUT 17, by 7 points.
+        """
+        if not self.has_spans:
+            return 2 if self.linear_score < NOISY and self.rows > FEW_ROWS else 5, 0
+        if self.rows < FEW_ROWS:
+            return 10, min(4 * self.rows, FEW_ROWS) * self.swappable
+        return (7, min(self.rows, MOST_SWAPS)) if self.labels else (5, 0)
 
 
 @dataclass(frozen=True)
 class Sized:
     settings: Settings
     size: Size
-    seconds: float  # All of its passes would take about this long.
 
 
 def network_for(
@@ -82,25 +87,30 @@ def network_for(
 ) -> Sized:
     """Return the deepest network whose frozen pass leaves time to train, with as many rows as fit."""
     unit, whole = seconds_a_weight() * load.words_a_row, size_of(config, recipe, 10 * load.rows, load.outputs)
-    layer, step = unit * whole.layer / usable_cores(), unit * STEP_COST[load.has_spans]
-    depth = min(whole.layers, SPAN_LAYERS) if load.has_spans else whole.layers
+    layer, step = unit * whole.layer / usable_cores(), unit * (SPANS_COST if load.has_spans else LABELS_COST)
+    passes, wanted_swaps = load.practice
+    depth = (
+        min(whole.layers, FEW_LABELS_LAYERS if 0 < load.labels <= FEW_LABELS else SPAN_LAYERS)
+        if load.has_spans
+        else whole.layers
+    )
     # Two passes over more rows beat more passes over fewer, but a few layers are worth more than the last rows.
     rows = max(1, min(load.rows, recipe.rows, int(seconds / (2 * step + min(depth, 2) * layer))))
     held_out = min(1000, load.rows // 12)
-    encoding = max(seconds - FEWEST_PASSES[load.has_spans] * rows * step, seconds / 4)
+    encoding = max(seconds - min(FEWEST_PASSES, passes) * rows * step, seconds / 4)
     layers = min(depth, int(encoding / (layer * (rows + held_out)))) if layer else 0
-    row_seconds = layers * layer + PASSES[load.has_spans] / 2 * step
+    row_seconds = layers * layer + 0.7 * passes * step
     spare = int((seconds - held_out * layers * layer) / row_seconds) - rows
-    swaps = max(0, min(SWAPS_A_ROW * rows, MOST_SWAPS, spare)) if load.swappable else 0
+    swaps = max(0, min(wanted_swaps, spare))
     words = (rows + swaps + extra_rows) * load.words_a_row
-    tokens = PASSES[load.has_spans] * words
+    tokens = passes * words
     batch = int(np.clip(tokens / USUAL_STEPS, *BATCH_WORDS))
     settings: Settings = {"fields.layers": layers} if config else {}
     settings |= {"fields.rows": rows} if rows < load.rows else {}
     settings |= {"fields.swapped_rows": swaps} if swaps else {}
     settings |= {"fields.batch_words": batch, "budget.tokens": math.ceil(max(tokens, FEWEST_STEPS * batch))}
     size = size_of(config, recipe.model_copy(update={"layers": layers}), 10 * load.rows, load.outputs)
-    return Sized(settings, size, (rows + swaps + held_out) * layers * layer + tokens / load.words_a_row * step)
+    return Sized(settings, size)
 
 
 def tiny_shape(load: Load, config: dict[str, Any] | None, size: int) -> Settings:

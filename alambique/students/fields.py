@@ -9,6 +9,7 @@ from pathlib import Path
 from alambique.config.loading import read_table
 from alambique.config.schema import Fields
 from alambique.errors import InputError
+from alambique.fields.mixing import TELLING_DEV_ROWS
 from alambique.models.resolve import ModelRef, resolve
 from alambique.models.students import is_encoder_for_fields, load_student, stored_plan
 from alambique.recipes.builtin import builtin_file
@@ -65,13 +66,14 @@ class FieldsStudent:
         is_due = (wishes.base and last is linear) or (
             last.score is not None and not (last.candidate.competes or only_teaches)
         )
-        if not is_due and (seconds < FEWEST_SECONDS or best >= min(SOLVED, linear.ceiling - 0.002)):
+        is_solved = brief.dev_rows >= TELLING_DEV_ROWS and best >= min(SOLVED, linear.ceiling - 0.002)
+        if not is_due and (seconds < FEWEST_SECONDS or is_solved):
             return None
-        load = Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear"))))
+        load = Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear"))), linear.score or 0.0)
         seconds, language = max(seconds, FEWEST_SECONDS), 0 if brief.is_english else 1
         is_free = not (wishes.base or wishes.size or wishes.is_offline or only_teaches)
         # A sentence encoder is the better start for labels, and a larger, cased one for names that it never saw.
-        finds_names = last is linear and load.swappable and not load.has_labels and best < EASY
+        finds_names = last is linear and load.swappable and not load.labels and best < EASY
         is_hard = len(own) == 2 and best < HARD and last.candidate.recipe in SMALL
         tries_large = is_free and (finds_names or is_hard)
         if tries_large and (

@@ -43,6 +43,7 @@ class Brief:
     train: Sequence[Example]
     unanswered: Sequence[Example]
     folder: Path  # Each candidate's run is a folder in this one.
+    dev_rows: int = 0
 
     @property
     def can_teach(self) -> bool:

@@ -131,4 +131,4 @@ def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
 def test_of_two_that_tie_the_smaller_wins(larger, winner):
     candidate = Candidate("a", "fields", "field-linear", {})
     standings = [Standing(candidate, 0.9, 10, loss=0.3), Standing(candidate, larger[0], 99, loss=larger[1])]
-    assert contest.best_of(standings).parameters == winner
+    assert contest.best_of(standings, 500).parameters == winner and contest.best_of(standings, 6).parameters == 99

@@ -201,7 +201,7 @@ def test_several_types_with_a_schema_and_a_threshold_give_the_same_bytes_twice(
     assert json.loads((out / "schema.json").read_text("utf-8")) == SCHEMA
     card = (out / "README.md").read_text("utf-8")
     assert len(re.findall(r"\| `run-\w+.gguf` \| [\d.]+ \w+ \| [\w ]+ \| \d\.\d{4} \|", card)) == 2
-    assert all(fact in card for fact in ("\\# Lê &lt;b&gt;", "**0.875**", "62.0% of 1,200 rows", "95.1%"))
+    assert all(fact in card for fact in ("\\# Lê &lt;b&gt;", "of 0.875 or more", "62.0% of 1,200 rows", "95.1%"))
     monkeypatch.chdir(out)
     program, *arguments = shlex.split(snippets(out, "sh")[0].splitlines()[0])
     said, _ = llama.run_to("total time", llama_cpp / program, *arguments, *llama.QUICK, "--no-display-prompt")
