@@ -69,6 +69,7 @@ def distill(
     concurrency: int | None = None,
     request: Mapping[str, Any] | None = None,
     quant: str | None = None,
+    license: Location | None = None,
     version: str | None = None,
     columns: Mapping[str, str] | None = None,
     device: str = "auto",
@@ -105,7 +106,16 @@ def distill(
 
     start = resolve(os.fspath(base)).check_model() if base else None
     shipped_as = _shipped_as(format, quant, settings)
-    wishes = Wishes(minutes, shipped_as, start, whole_number(size, "size"), quant and quant.lower(), device, settings)
+    wishes = Wishes(
+        minutes,
+        shipped_as,
+        start,
+        whole_number(size, "size"),
+        quant and quant.lower(),
+        device,
+        settings,
+        Path(license) if license else None,
+    )
     shape = {"labels": labels, "schema": schema, "tools": tools}
     taught_by = None if teacher is None else teacher_options(teacher, **asking, **shape, device=device)
     declared = taught_by.declared if taught_by else AnswerShape.declared(*read_shape(**shape))

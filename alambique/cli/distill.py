@@ -86,6 +86,9 @@ def distill(
     concurrency: Concurrency = None,
     request: RequestFields = None,
     quant: Annotated[str | None, Option(metavar="TYPE", help="Ship a GGUF of this type, such as q4_0.")] = None,
+    licence: Annotated[
+        Path | None, Option("--license", metavar="FILE", help="The licence's text, as for `release`.")
+    ] = None,
     version: Annotated[
         str | None, Option(metavar="V", help="The release's version.  [default: 0.1.0, or the next after --from]")
     ] = None,
@@ -105,7 +108,8 @@ def distill(
             data=data, out=out, teacher=teacher, examples=examples, valid=valid, base=base, size=size, minutes=minutes,
             format=shipped_as, accuracy=accuracy, task=task, system=system, system_file=system_file, labels=labels,
             schema=schema, tools=tools, api_model=api_model, max_requests=max_requests, concurrency=concurrency,
-            request=request_fields(request), quant=quant, version=version, columns=named_columns(columns),
+            request=request_fields(request), quant=quant, version=version,
+            license=licence, columns=named_columns(columns),
             from_=from_, write=write, device=device, overrides=dict(map(parse_setting, settings or ())),
         )  # fmt: skip
 

@@ -12,8 +12,8 @@ from alambique.task.description import Task
 from alambique.task.example import Example
 from alambique.task.metrics import Grades, answer_text
 
-CHUNK_ROWS = 50
-FEWEST_ROWS = 200  # So many rows are answered however long that takes.
+CHUNK_ROWS = 25
+FEWEST_ROWS, FEWEST_SECONDS = 50, 5  # However short the time, this many rows are answered, and for this long.
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ def _texts(predictions: Sequence[Prediction | None]) -> list[str | None]:
     return [answer_text(each.value) if each else None for each in predictions]
 
 
-def answer_rows(predictor: Predictor, task: Task, examples: Sequence[Example], seconds: float, noun: str) -> Answered:
+def answer_rows(
+    predictor: Predictor, task: Task, examples: Sequence[Example], seconds: float, noun: str, fewest: int = FEWEST_ROWS
+) -> Answered:
     """Answer the rows in order until `seconds` are spent. Held-out rows are shuffled, so any start is a sample."""
     started, progress, found = time.monotonic(), Progress(len(examples), f"{noun} rows"), list[Prediction | None]()
-    while len(found) < len(examples) and (len(found) < FEWEST_ROWS or time.monotonic() - started < seconds):
+    deadline = started + max(seconds, FEWEST_SECONDS)
+    while len(found) < len(examples) and (len(found) < fewest or time.monotonic() < deadline):
         chunk = [each.prompt.text for each in examples[len(found) : len(found) + CHUNK_ROWS]]
         found += _predicted(predictor, chunk)
         progress.advance(len(chunk))

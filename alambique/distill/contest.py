@@ -15,7 +15,7 @@ from alambique.config.overrides import from_flags
 from alambique.distill.answering import answer_rows
 from alambique.distill.job import Job
 from alambique.errors import AlambiqueError, InputError, Interrupted
-from alambique.fields.mixing import TELLING_DEV_ROWS
+from alambique.fields.mixing import TELLING_DEV_ROWS, repays_its_size
 from alambique.formatting import duration
 from alambique.models.resolve import resolve
 from alambique.pipeline.opening import Request
@@ -29,8 +29,6 @@ from alambique.task.description import Task
 from alambique.task.example import Example
 from alambique.task.metrics import in_words
 
-TIE = 0.003  # A larger student must score this much more on the dev rows.
-LOSS_TIE = 0.9
 FEWEST_MINUTES = 0.1
 SCORING_SHARE = 0.03  # A slow student answers dev rows for this share of the minutes.
 
@@ -93,16 +91,14 @@ def hold_contest(job: Job, brief: Brief, dev: Sequence[Example]) -> Standing:
 
 
 def best_of(standings: Sequence[Standing], dev_rows: int) -> Standing:
+    """Return the winner. Of two that tie the smaller wins, unless the dev rows are too few to tell."""
     scored = [each for each in standings if each.score is not None and each.candidate.competes]
-    top = max(each.score or 0.0 for each in scored)
-    tied = [each for each in scored if (each.score or 0.0) >= top - TIE]
-    if dev_rows < TELLING_DEV_ROWS:
-        near = [each for each in scored if (each.score or 0.0) >= top - 1.01 / dev_rows]
-        return max(near, key=lambda each: (each.parameters, each.score))
-    # On few dev rows scores often tie, and a far lower loss still tells the better of two students of one kind.
-    least = min((each.loss for each in tied if each.loss is not None and top < 1), default=math.inf)
-    surest = [each for each in tied if each.loss is None or each.loss <= least / LOSS_TIE]
-    return min(surest, key=lambda each: each.parameters)
+    best, *larger = sorted(scored, key=lambda each: each.parameters)
+    benefit = 1.01 / dev_rows if dev_rows < TELLING_DEV_ROWS else 0
+    for each in larger:
+        if repays_its_size(((each.score or 0.0) + benefit, each.loss), (best.score or 0.0, best.loss)):
+            best = each
+    return best
 
 
 def _next(job: Job, brief: Brief, students: Sequence[Student]) -> Candidate | None:
@@ -137,9 +133,11 @@ def _fit(job: Job, brief: Brief, dev: Sequence[Example], candidate: Candidate) -
         shutil.rmtree(run, ignore_errors=True)
         return Standing(candidate, None)
     model, student = resolve(str(run)), STUDENTS[candidate.student]
-    if (score := summary.get("dev_score")) is None:
+    score, rows = summary.get("dev_score"), len(dev)
+    if score is None:
         with student.open(model, wishes.device, brief.task.longest) as predictor:
-            score = answer_rows(predictor, brief.task, dev, SCORING_SHARE * 60 * wishes.minutes, "dev").grades.mean
+            answered = answer_rows(predictor, brief.task, dev, SCORING_SHARE * 60 * wishes.minutes, "dev")
+        score, rows = answered.grades.mean, len(answered.examples)
     seconds, budget = time.monotonic() - started, model.run.recipe().budget if model.run else None
     log.info(
         "%s scores %s on the dev rows, after %s.", candidate.name, in_words(brief.task.metric, score), duration(seconds)
@@ -147,7 +145,7 @@ def _fit(job: Job, brief: Brief, dev: Sequence[Example], candidate: Candidate) -
     by_count = budget and any(summary[key] >= (getattr(budget, key) or math.inf) for key in ("steps", "tokens"))
     by_clock = candidate.minutes is not None and not by_count
     facts = summary["parameters"], round(seconds, 1), summary.get("ceiling", 1.0), by_clock, summary.get("curve", [])
-    return Standing(candidate, score, *facts, summary.get("dev_loss"), summary.get("parts", []))
+    return Standing(candidate, score, *facts, summary.get("dev_loss"), rows, summary.get("parts", []))
 
 
 def _train(request: Request, run: Path, started: float) -> Summary:

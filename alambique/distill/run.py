@@ -22,7 +22,9 @@ from alambique.distill.verdict import Scored, judge
 from alambique.errors import InputError
 from alambique.evals.predictions import Prediction, write_predictions
 from alambique.files import fingerprint, sha256_file
+from alambique.models.lineage import licensed_folder, stated_licence
 from alambique.pipeline.fields import forget_rows
+from alambique.release.licences import MIT_HOLDERS, choose_licence
 from alambique.release.versions import check_version
 from alambique.students.protocol import Brief, Wishes
 from alambique.task.description import describe_task
@@ -109,15 +111,16 @@ def _check_early(options: Options, rows: Rows, out: Path) -> None:
         rows.check_enough()
         rows.check_answered()
     elif is_url(options.teacher.spec):
-        Api(
-            options.teacher.spec, API, retries=0
-        )  # This refuses an address that holds a password, before it is printed.
+        # This refuses an address that holds a password, before it is printed.
+        Api(options.teacher.spec, API, retries=0)
+    base = options.wishes.base
+    if options.wishes.licence or (base and base.hub_name not in MIT_HOLDERS):
+        stated = options.wishes.overrides.get("release.license") or (stated_licence(base) if base else None)
+        choose_licence(licensed_folder(base) if base else None, options.wishes.licence, stated)
     known = [*(rows.earlier_train or rows.answered)[:2000], *rows.valid[:2000]]
     task = describe_task(known) if len(known) >= 2 else None
-    for student in [each for each in entrants(task, options.wishes) if options.wishes.format in (None, each.format)][
-        :1
-    ]:
-        request_for(student.sample(options.wishes), out, options.wishes)[0].new_recipe()
+    student = next(each for each in entrants(task, options.wishes) if options.wishes.format in (None, each.format))
+    request_for(student.sample(options.wishes), out, options.wishes)[0].new_recipe()
 
 
 def _rows_stage(job: Job, options: Options, rows: Rows) -> RowsRecord:

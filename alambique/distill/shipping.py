@@ -26,7 +26,7 @@ from alambique.task.metrics import in_words
 from alambique.task.split import Split
 
 ROUNDING_LOSS = 0.01  # A file that scores this much under its own weights on the dev rows is made with more bits.
-TRAINING_ROWS = 100
+TRAINING_ROWS = FEWEST_TEST_ROWS = 100
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,8 @@ def ship(
 ) -> None:
     """Write the release. `judge` is called once, with the answers of the file that is kept."""
     assert job.state.rows
-    student, task, seconds = (
-        STUDENTS[winner.candidate.student],
-        job.state.rows.task,
-        SCORING_SHARE * 60 * wishes.minutes,
-    )
+    student, task = STUDENTS[winner.candidate.student], job.state.rows.task
+    seconds = SCORING_SHARE * 60 * wishes.minutes
     if job.state.rows.schema:
         write_json(job.student / SCHEMA_FILE, job.state.rows.schema)
     if (job.folder / FRAME_FILE).exists():
@@ -57,20 +54,24 @@ def ship(
             "Scoring %s.", file.name if opened else f"the weights of {file.name}, since llama-server is not on PATH"
         )
         with opened or student.open(model, wishes.device, task.longest) as predictor:
-            dev = answer_rows(predictor, task, split.dev, seconds, "dev")
-            if export != exports[-1] and dev.grades.mean < (winner.score or 0.0) - ROUNDING_LOSS:
-                raise _LosesAccuracy(
-                    f"{file.name} scores only {in_words(task.metric, dev.grades.mean)} on the dev rows"
-                )
+            dev = answer_rows(predictor, task, split.dev, seconds, "dev", winner.rows)
+            rounded = task.grade(dev.texts[: winner.rows], dev.examples[: winner.rows]).mean
+            if export != exports[-1] and rounded < (winner.score or 0.0) - ROUNDING_LOSS:
+                raise _LosesAccuracy(f"{file.name} scores only {in_words(task.metric, rounded)} on the dev rows")
             sample = split.train[:: 1 + len(split.train) // TRAINING_ROWS]
-            training = answer_rows(predictor, task, sample, seconds, "training")
-            test = answer_rows(predictor, task, split.test, 2 * seconds, "test")
+            training = answer_rows(predictor, task, sample, 0, "training", fewest=1)
+            test = answer_rows(predictor, task, split.test, 3 * seconds, "test", FEWEST_TEST_ROWS)
         _store(judge(Scored(file, opened is not None, dev, test, training)), job.student)
 
     for export in exports:
         announce("release", job.student, version=version, name=name, quant=export.quants, out=job.release)
         try:
-            release(model, job.release, ReleaseOptions(version, (), export.quants, name, int8=export.int8), score=score)
+            release(
+                model,
+                job.release,
+                ReleaseOptions(version, (), export.quants, name, licence=wishes.licence, int8=export.int8),
+                score=score,
+            )
         except _LosesAccuracy as loss:
             log.info("%s, so it is made again with more bits.", loss)
         else:

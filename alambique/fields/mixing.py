@@ -17,6 +17,7 @@ from alambique.task.metrics import Grades, answer_text
 
 CHUNK_ROWS = 64
 TIE = 0.002  # A setting or a part must add this much to the dev score, or the simpler choice stays.
+NOISE = 0.015
 LOSS_TIE, JOINING_TIE = 0.97, 0.997  # Or it must cut the dev loss to this share.
 OUTSIDE, CUTOFFS = (-0.7, -1.4, 0.7), (0.25, 0.3, 0.4, 0.5)
 MARGINS, PRIOR = {"tags": 10.0, "labels": 4.0}, 2.0
@@ -142,8 +143,17 @@ def best_mix(mixes: Sequence[Mix]) -> Mix:
         return mixes[-1]
     # The linear part is small beside a network, and a loss shows what it adds better than a noisy score does.
     network = larger[-1] if larger[-1].loss < JOINING_TIE * larger[0].loss else larger[0]
-    surer = network.loss < LOSS_TIE * smallest.loss and network.score > smallest.score - 5 * TIE and smallest.score < 1
-    return network if network.score > smallest.score + TIE or surer else smallest
+    return network if repays_its_size((network.score, network.loss), (smallest.score, smallest.loss)) else smallest
+
+
+def repays_its_size(larger: tuple[float, float | None], smaller: tuple[float, float | None]) -> bool:
+    """Say whether the larger of two students is the better, by their dev scores and, where both have one, losses.
+
+    Scores within NOISE of each other often swap places on fresh rows, and a clearly lower loss seldom does.
+    """
+    (score, loss), (other_score, other_loss) = larger, smaller
+    surer = loss is not None and other_loss is not None and loss < LOSS_TIE * other_loss and other_score < 1
+    return score > other_score + (-NOISE if surer else TIE)
 
 
 def _lowest(

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from alambique.errors import InputError
 from alambique.models.lineage import card_metadata
-from alambique.release.licence_texts import APACHE, OTHER, recognise, standard_text, wording
+from alambique.release.licence_texts import APACHE, MIT, OTHER, recognise, standard_text, wording
 
 logger = logging.getLogger(__name__)
 
 # These are tried in order, because where code and weights have a licence each, the plain LICENSE is the code's.
+# A built-in recipe's base declares MIT and ships no text. This is the copyright line of fairseq, which published it.
+MIT_HOLDERS = {"FacebookAI/xlm-roberta-base": b"Facebook, Inc. and its affiliates."}
 LICENCE_NAMES = (r"model[-_]licen[cs]e|licen[cs]e[-_](model|weights)", r"licen[cs]e", r"copying", r"licen[cs]e[-_]\w+")
 
 
@@ -32,6 +34,13 @@ def choose_licence(base: Path | None, supplied: Path | None, stated: str | None 
     notice = (b"\n".join(_texts(base, "notice")) or None) if base else None
     if own is None and declared == APACHE:
         own = standard_text(APACHE)
+    if (
+        own is None
+        and base
+        and declared == MIT
+        and (holder := MIT_HOLDERS.get(str(card_metadata(base).get("base_model"))))
+    ):
+        own = (standard_text(MIT) or b"").replace(b"the authors of this model", holder)
     if own is not None:
         name = _name_own(own, declared, stated)
         if given is not None and given != own:

@@ -30,6 +30,7 @@ class Wishes:
     quant: str | None = None
     device: str = "auto"
     overrides: Settings = field(default_factory=dict)
+    licence: Path | None = None
 
     @property
     def is_offline(self) -> bool:
@@ -83,6 +84,7 @@ class Standing:
     ended_by_clock: bool = False
     curve: list[list[float]] = field(default_factory=list)  # It holds numbers of rows, each with its dev score.
     loss: float | None = None  # It is given where it can be compared between candidates.
+    rows: int = 0  # The score is on this many of the first dev rows.
     parts: list[str] = field(default_factory=list)  # These models were worth joining in it.
 
     @property

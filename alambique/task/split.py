@@ -114,7 +114,8 @@ def split_examples(
     taken, sizes = set(groups[len(examples) :]), Counter(groups)
     ranks = list(map(rank_of, examples))
     order = sorted(range(len(examples)), key=ranks.__getitem__)
-    size = held_out_size(len(sizes))
+    distinct = len(set(groups[: len(examples)]) - taken)
+    size = held_out_size(distinct)
     # A group that is much of the data, as rows made from one template are, is of more use in training.
     largest = max(10, len(examples) // 20)
 
@@ -132,7 +133,7 @@ def split_examples(
     may_test = [index for index in order if allowed is None or id(examples[index]) in allowed]
     size = min(size, (len(order) + 1) // 2)
     test = list(test) or draw(may_test, size if test_size is None else test_size)
-    dev = draw(order[::-1], held_out_size(len(sizes), DEV_SHARE))
+    dev = draw(order[::-1], held_out_size(distinct, DEV_SHARE))
     train = [each for each, group in zip(examples, groups, strict=False) if group not in taken]
     if not (train and dev and test):
         raise InputError(

@@ -6,8 +6,13 @@ import runpy
 import pytest
 
 from alambique import api
-from alambique.distill import contest
+from alambique.config.loading import read_table
+from alambique.distill import contest, shipping
 from alambique.errors import InputError
+from alambique.models.derived import Inheritance
+from alambique.recipes.builtin import builtin_file
+from alambique.release.licence_texts import recognise, standard_text
+from alambique.release.licences import choose_licence
 from alambique.students import fields
 from alambique.students.protocol import Candidate, Standing
 from tests.commands import alambique, refused, sets, summary_of
@@ -35,6 +40,23 @@ def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, t
     )
     assert choice == "GetWeather"
     alambique("verify", result["release"])
+
+
+@pytest.mark.parametrize("recipe", [*fields.SMALL, *fields.LARGE])
+def test_a_student_of_each_default_encoder_has_a_licence(minilm, recipe, tmp_path):
+    base = fields.resolve(read_table(builtin_file(recipe))["model"]["base"])  # This fetches no weights.
+    Inheritance(base).write(tmp_path, "A student", "It was trained.", "")
+    licence = choose_licence(tmp_path, None)
+    assert recognise(licence.text) == licence.id and b"the authors of this model" not in licence.text
+
+
+def test_a_base_without_a_licence_s_text_is_refused_before_training(tmp_path):
+    base = write_encoder(tmp_path / "base", "bert")
+    (base / "README.md").write_text("---\nlicense: mit\n---\n")
+    command = "distill", "--data", write_rows(tmp_path / "rows.jsonl", NOISY), "--base", base, "--out", tmp_path / "job"
+    assert "--license FILE" in refused(*command) and not (tmp_path / "job").exists()
+    (tmp_path / "terms").write_bytes(standard_text("mit"))
+    alambique(*command, "--license", tmp_path / "terms", *sets("budget.steps=2"))
 
 
 def test_a_task_that_the_linear_student_solves_ends_there(tmp_path):
@@ -99,6 +121,15 @@ def test_an_encoder_of_another_family_makes_a_decision_model_that_spreads_labels
     )
 
 
+def test_a_file_that_loses_accuracy_is_made_again_with_more_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "ROUNDING_LOSS", -1)  # Every file then scores too little.
+    result = api.distill(
+        data=answered(sentences(30)), format="gguf", size=1e5, out=tmp_path / "job", overrides={"budget.steps": 2}
+    )
+    assert [file.name for file in (tmp_path / "job" / "release").glob("*.gguf")] == ["job-F16.gguf"]
+    assert result["student"]["file"].endswith("job-F16.gguf")
+
+
 def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
     command = (
         "distill",
@@ -126,7 +157,8 @@ def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("larger", "winner"), [((0.902, None), 10), ((0.91, None), 99), ((0.9, 0.2), 99), ((0.9, 0.29), 10)]
+    ("larger", "winner"),
+    [((0.901, None), 10), ((0.91, None), 99), ((0.9, 0.2), 99), ((0.89, 0.2), 99), ((0.9, 0.295), 10)],
 )
 def test_of_two_that_tie_the_smaller_wins(larger, winner):
     candidate = Candidate("a", "fields", "field-linear", {})

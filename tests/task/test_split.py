@@ -60,6 +60,11 @@ def test_rows_keep_their_side_when_a_few_are_added_or_the_order_changes():
     assert len(texts_of(before.test) - texts_of(after.test)) <= 2 and not texts_of(before.dev) & texts_of(after.test)
 
 
+def test_a_large_given_test_takes_nothing_from_the_training_rows():
+    split = split_examples(examples(TEXTS[:100]), examples(TEXTS[100:]))
+    assert (len(split.train), len(split.dev), len(split.test)) == (80, 20, 500)
+
+
 def test_written_rows_are_never_held_out_while_real_ones_exist():
     split = split_examples(examples(TEXTS[:30]) + examples(TEXTS[30:], "written"))
     assert {row.origin for row in (*split.dev, *split.test)} == {"given"}
