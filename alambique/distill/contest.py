@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import random
 import shlex
 import shutil
 import time
@@ -16,6 +17,7 @@ from alambique.distill.answering import answer_rows
 from alambique.distill.job import Job
 from alambique.errors import AlambiqueError, InputError, Interrupted
 from alambique.fields.mixing import TELLING_DEV_ROWS, repays_its_size
+from alambique.files import atomic_file
 from alambique.formatting import duration
 from alambique.models.resolve import resolve
 from alambique.pipeline.opening import Request
@@ -30,6 +32,7 @@ from alambique.task.example import Example
 from alambique.task.metrics import in_words
 
 FEWEST_MINUTES = 0.1
+BYTES_A_SECOND, FEWEST_BYTES = 60_000, 8_000_000
 SCORING_SHARE = 0.03  # A slow student answers dev rows for this share of the minutes.
 
 log = logging.getLogger(__name__)
@@ -46,15 +49,15 @@ def entrants(task: Task | None, wishes: Wishes) -> list[Student]:
     return found
 
 
-def request_for(candidate: Candidate, job_folder: Path, wishes: Wishes) -> tuple[Request, dict[str, Any]]:
+def request_for(candidate: Candidate, train: Path, dev: Path, wishes: Wishes) -> tuple[Request, dict[str, Any]]:
     """Return what to train, and the same as the flags of `train`."""
     flags: dict[str, Any] = {
-        "valid": str(job_folder / "dev.jsonl"),
+        "valid": str(dev),
         "base": candidate.base,
         "teacher": candidate.teacher,
     }
     flags |= {"minutes": candidate.minutes, "device": None if wishes.device == "auto" else wishes.device}
-    data = [str(job_folder / "train.jsonl"), *candidate.data]
+    data = [str(train), *candidate.data]
     # The job's files are already in one form, which reading them must not change.
     settings = candidate.settings | {"data.join_labels": False}
     settings |= _for_recipes(wishes.overrides) if wishes.format in (None, STUDENTS[candidate.student].format) else {}
@@ -74,6 +77,17 @@ def announce(command: str, argument: object, **flags: Any) -> None:
         for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
             words += [f"--{name.replace('_', '-')}", str(each)]
     log.info("\n$ alambique %s", shlex.join(words))
+
+
+def sample_rows(job: Job, minutes: float) -> None:
+    """Write a sample of the training rows, if there are more than a student could read in these minutes."""
+    share = max(60 * minutes * BYTES_A_SECOND, FEWEST_BYTES) / job.train.stat().st_size
+    job.sample.unlink(missing_ok=True)
+    if share < 1:
+        draw = random.Random(0)
+        with job.train.open("rb") as rows, atomic_file(job.sample) as scratch, scratch.open("wb") as sample:
+            sample.writelines(row for row in rows if draw.random() < share)
+        log.info("The minutes allow for %s of the training rows, drawn at random.", f"{share:.0%}")
 
 
 def hold_contest(job: Job, brief: Brief, dev: Sequence[Example]) -> Standing:
@@ -117,7 +131,7 @@ def _next(job: Job, brief: Brief, students: Sequence[Student]) -> Candidate | No
 
 def _fit(job: Job, brief: Brief, dev: Sequence[Example], candidate: Candidate) -> Standing:
     started, run, wishes = time.monotonic(), job.candidates / candidate.name, brief.wishes
-    request, flags = request_for(candidate, job.folder, wishes)
+    request, flags = request_for(candidate, job.trained_on, job.dev, wishes)
     announce("train", candidate.recipe, **flags, out=run)
     job.state.running = candidate
     job.save()

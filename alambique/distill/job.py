@@ -35,12 +35,18 @@ class Job:
             folder / f"{name}.jsonl" for name in ("labelled", "train", "dev", "test", "unanswered", "predictions")
         )
         self.candidates, self.student, self.release = (folder / name for name in ("candidates", "student", "release"))
+        self.sample = self.candidates / "sample.jsonl"
         self.report, self.review = folder / "report.html", folder / "review.xlsx"
 
     @property
     def seconds(self) -> float:
         """Return the time that counts against --minutes, over all invocations."""
         return self.state.seconds + time.monotonic() - self._since
+
+    @property
+    def trained_on(self) -> Path:
+        """Return train.jsonl, or the sample that stands in for it when the minutes are too few for all its rows."""
+        return self.sample if self.sample.exists() else self.train
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

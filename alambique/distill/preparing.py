@@ -11,8 +11,10 @@ from alambique.distill.rows import Rows, scored_on
 from alambique.distill.teaching import teach
 from alambique.files import sha256_file
 from alambique.formatting import counted
+from alambique.models.progress import still
 from alambique.students.protocol import Wishes
-from alambique.task.description import KIND_WORDS, describe_task, shape_of, spelt
+from alambique.task.description import KIND_WORDS, Task, describe_task, shape_of, spelt
+from alambique.task.example import Example
 from alambique.task.files import write_examples
 from alambique.task.frame import Frame, learn_frame
 from alambique.task.spec import AnswerShape
@@ -46,21 +48,23 @@ def prepare_rows(
             taught = teach(rows, frame, labeller, teacher.write, wishes)
         split, labelling, record, unanswered = taught.split, taught.labelling, taught.teacher, taught.unanswered
     else:
-        split = rows.split(frame.apply(rows.answered), frame.apply(rows.valid))
+        with still("splitting the rows"):
+            split = rows.split(frame.apply(rows.answered), frame.apply(rows.valid))
         record = earlier.teacher_on(split.test) if earlier else None
         unanswered = apart_from([*split.dev, *split.test], frame.apply(rows.unanswered))
     split = with_named_rows(split, declared)
     task = describe_task([*split.train, *split.dev, *split.test])
     sides = {job.train: split.train, job.dev: split.dev, job.test: split.test}
-    sides = {path: [replace(row, answer=spelt(task, row.answer or "")) for row in side] for path, side in sides.items()}
+    sides = {path: [_spelt(task, row) for row in side] for path, side in sides.items()}
     sides |= {job.unanswered: unanswered} if unanswered else {}
     if unanswered and not teacher:
         log.info(
             "%s no answer. --teacher would answer them.",
             counted(len(unanswered), "row") + (" has" if len(unanswered) == 1 else " have"),
         )
-    for path, side in sides.items():
-        write_examples(path, side, task)
+    with still("writing the rows"):
+        for path, side in sides.items():
+            write_examples(path, side, task)
     counts = {"train": len(split.train), "dev": len(split.dev), "test": len(split.test)}
     log.info(
         "The answers are %s. %s",
@@ -74,3 +78,8 @@ def prepare_rows(
         schema = shape_of([row for row in sides[job.train] if row.answer]).schema
     digests = {path.name: sha256_file(path) for path in sides}
     return RowsRecord(task, scored_on(split.test), counts, digests, schema, record, labelling, is_declared)
+
+
+def _spelt(task: Task, row: Example) -> Example:
+    answer = spelt(task, row.answer or "")
+    return row if answer == row.answer else replace(row, answer=answer)

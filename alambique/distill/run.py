@@ -7,7 +7,7 @@ from typing import Any
 
 from alambique.backends.answerers import API
 from alambique.backends.remote import Api, is_url
-from alambique.distill.contest import SCORING_SHARE, announce, entrants, hold_contest, request_for
+from alambique.distill.contest import SCORING_SHARE, announce, entrants, hold_contest, request_for, sample_rows
 from alambique.distill.declared import as_declared
 from alambique.distill.earlier import Earlier
 from alambique.distill.format_1 import set_old_work_aside
@@ -23,6 +23,7 @@ from alambique.errors import InputError
 from alambique.evals.predictions import Prediction, write_predictions
 from alambique.files import fingerprint, sha256_file
 from alambique.models.lineage import licensed_folder, stated_licence
+from alambique.models.progress import still
 from alambique.pipeline.fields import forget_rows
 from alambique.release.licences import MIT_HOLDERS, choose_licence
 from alambique.release.versions import check_version
@@ -62,8 +63,9 @@ def distill(options: Options, out: Path, started: float) -> dict[str, Any]:
         options = replace(options, data=[*earlier.fixes(), *options.data], accuracy=accuracy)
     check_version(str(options.version))
     specs = {"--data": options.data, "--examples": options.examples, "--valid": options.valid}
-    rows = Rows.read(specs, options.columns or None, options.wishes.overrides, earlier)
-    given = rows.fingerprints()
+    with still("reading the rows"):
+        rows = Rows.read(specs, options.columns or None, options.wishes.overrides, earlier)
+        given = rows.fingerprints()
     rows = as_declared(rows, options.declared) if options.declared else rows
     _check_early(options, rows, out)
     with open_job(out, given | _flags(options), started) as job:
@@ -120,7 +122,7 @@ def _check_early(options: Options, rows: Rows, out: Path) -> None:
     known = [*(rows.earlier_train or rows.answered)[:2000], *rows.valid[:2000]]
     task = describe_task(known) if len(known) >= 2 else None
     student = next(each for each in entrants(task, options.wishes) if options.wishes.format in (None, each.format))
-    request_for(student.sample(options.wishes), out, options.wishes)[0].new_recipe()
+    request_for(student.sample(options.wishes), out, out, options.wishes)[0].new_recipe()
 
 
 def _rows_stage(job: Job, options: Options, rows: Rows) -> RowsRecord:
@@ -155,10 +157,14 @@ def _digest(path: Path) -> str | None:
 
 def _finish(job: Job, options: Options, rows: RowsRecord) -> None:
     state, wishes = job.state, options.wishes
-    train, dev, test, unanswered = map(read_own_examples, (job.train, job.dev, job.test, job.unanswered))
+    if not (state.standings or state.running):
+        sample_rows(job, wishes.minutes)
+    train, dev, test, unanswered = map(read_own_examples, (job.trained_on, job.dev, job.test, job.unanswered))
     if not (job.review.exists() or state.standings):  # It may hold the user's fixes by now.
         write_review(job.review, train, rows.task.kind in ("label", "labels"), wishes.minutes)
-    winner = hold_contest(job, Brief(rows.task, wishes, train, unanswered, job.candidates, len(dev)), dev)
+    winner = hold_contest(
+        job, Brief(rows.task, wishes, train, unanswered, job.candidates, len(dev), job.trained_on), dev
+    )
 
     def conclude(scored: Scored) -> Verdict:
         state.verdict = judge(scored, rows, winner, state.standings, wishes, options.accuracy)

@@ -19,7 +19,8 @@ from alambique.runtime.words import context_keys, text_keys
 
 MOST_WEIGHTS = 1_500_000  # Each table keeps its largest weights, at three bytes each.
 MOST_DENSE = 30_000_000  # liblinear holds a weight for every feature and label.
-FEWEST_ROWS = 4000
+FEWEST_ROWS, MOST_WORDS = 4000, 1_500_000  # A word takes about a kilobyte while its features are counted.
+FEATURES_COST = 20  # Making the features takes as long as fitting this many labels.
 # One core of 2020 gets through this many features × labels, or words × tags, in a second.
 SVM_RATE, CRF_RATE = 25e6, 0.5e6
 CRF_PASSES = 10
@@ -67,7 +68,7 @@ def _fit_labels(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> t
     from sklearn.svm import LinearSVC
 
     widest = max(len(head.values) for head in plan.heads)
-    rows = _affordable(rows, seconds * SVM_RATE / (15 * widest))
+    rows = _affordable(rows, min(seconds * SVM_RATE / (15 * (widest + FEATURES_COST)), MOST_WORDS))
     keys, idf, features = _tf_idf(rows, MOST_DENSE // widest)
     columns, bias, heads = [], [], [set(taught_heads(plan, row.target)) for row in rows]
 

@@ -1,11 +1,31 @@
-"""A line on stderr now and then, while an exam takes long."""
+"""Log a line now and then, while work takes long."""
 
 import logging
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 EVERY_SECONDS = 20
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def still(doing: str) -> Iterator[None]:
+    """Say now and then that work goes on, where it has no steps to count."""
+    done = threading.Event()
+
+    def remind() -> None:
+        while not done.wait(EVERY_SECONDS):
+            log.info("Still %s.", doing)
+
+    (thread := threading.Thread(target=remind, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 class Progress:

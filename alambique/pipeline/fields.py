@@ -17,6 +17,7 @@ from alambique.fields.dataset import Dataset, prepare
 from alambique.fields.vocabulary import cut_tokenizer
 from alambique.files import fingerprint
 from alambique.formatting import counted, first_few
+from alambique.models.progress import still
 from alambique.models.students import is_encoder_for_fields, load_student
 from alambique.pipeline.inputs import Inputs, Stages
 from alambique.runs.folder import RunFolder, Summary
@@ -87,7 +88,8 @@ class FieldTask:
 
         def fit() -> "Part":
             log.info("Fitting the linear part on %s.", counted(len(dataset.train), "row"))
-            return linear_part(fit_linear(dataset.plan, dataset.train, *limits), dataset)
+            with still("fitting the linear part"):
+                return linear_part(fit_linear(dataset.plan, dataset.train, *limits), dataset)
 
         return {"linear": _remembered("linear", [self._key, limits], fit)} if limits[0] else {}
 

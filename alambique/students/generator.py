@@ -144,7 +144,7 @@ def _cut(base: ModelRef, brief: Brief) -> ModelRef:
     from alambique.shrink.run import shrink
     from alambique.vocab.adapt import VocabOptions, adapt
 
-    size, data = brief.wishes.size or 0, [str(brief.folder.parent / "train.jsonl")]
+    size, data = brief.wishes.size or 0, [str(brief.train_file)]
     smaller, shrunk = brief.folder / "vocab", brief.folder / "shrunk"
     if parameters_of(base) <= size and not base.is_adapter:
         return base

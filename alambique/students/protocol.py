@@ -45,6 +45,7 @@ class Brief:
     unanswered: Sequence[Example]
     folder: Path  # Each candidate's run is a folder in this one.
     dev_rows: int = 0
+    train_file: Path = Path()
 
     @property
     def can_teach(self) -> bool:

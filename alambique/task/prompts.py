@@ -32,6 +32,8 @@ class Prompt:
 
     @property
     def text(self) -> str:
+        if len(self.turns) == 1 and not self.extras:  # Nearly every row is like this, and the rest is slow.
+            return self.turns[0][1]
         return without_template(self.messages, self.variables)
 
 

@@ -130,6 +130,15 @@ def test_a_file_that_loses_accuracy_is_made_again_with_more_bits(tmp_path, monke
     assert result["student"]["file"].endswith("job-F16.gguf")
 
 
+def test_more_rows_than_the_minutes_allow_are_sampled(tmp_path, monkeypatch):
+    monkeypatch.setattr(contest, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(contest, "BYTES_A_SECOND", 1000)
+    result = api.distill(data=topical(600), minutes=0.25, out=tmp_path / "job")
+    sample = rows_of(tmp_path / "job" / "candidates" / "sample.jsonl")
+    assert 100 < len(sample) < result["rows"]["train"] / 2 and result["student"]["score"] > 0.9
+    assert "sample.jsonl" in (tmp_path / "job" / "student" / "recipe.toml").read_text("utf-8")
+
+
 def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
     command = (
         "distill",
