@@ -17,7 +17,7 @@ PROMPT = "{question}\nAnswer:"
 
 def ours(given: argparse.Namespace) -> dict[str, Any]:
     from alambique.backends.loaded import LoadedModel
-    from alambique.config.schema import ExamSpec
+    from alambique.config.exams import ExamSpec
     from alambique.evals.tasks.choices import choices_exam
     from alambique.models.resolve import resolve
 

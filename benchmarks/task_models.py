@@ -39,23 +39,6 @@ def write_rows(path: Path, rows: list[Row]) -> Path:
     return path
 
 
-def tuned_teacher(data: Path, work: Path, minutes: float) -> Path:
-    """Tune SmolLM2-135M on the rows, print its validation curve, and return its run.
-
-    A few tokens for the answers' fixed text halve a row, so the minutes cover twice the rows.
-    """
-    base, run = work / "teacher-base", work / "teacher"
-    if not base.exists():
-        alambique("vocab", SMOLLM2, "--data", data, "--macros", 16, "--merges", 0, "--vocab-size", 32000, "--out", base)
-    settings = {"lora.frozen": "int8", "train.batch": 1, "train.valid_steps": 60, "data.valid_tokens": 600}
-    settings |= {"budget.steps": 100_000}
-    flags = "--base", base, "--data", data, "--minutes", minutes, "--out", run
-    alambique("train", "smollm2-135m-task", *flags, settings=settings)
-    curve = [f"{line['valid_loss']:.3f}" for line in read_rows(run / "log.jsonl") if "valid_loss" in line]
-    print("The teacher's validation loss:", ", ".join(curve), flush=True)
-    return run
-
-
 def distilled(data: Path, out: Path, minutes: float, *flags: object) -> dict[str, Any]:
     result = alambique("distill", "--data", data, "--minutes", minutes, "--out", out, *flags).result
     student, rows = result["student"], result["rows"]["train"]

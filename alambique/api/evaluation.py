@@ -36,8 +36,8 @@ def evaluate(
     device: str = "auto",
 ) -> list[dict[str, Any]]:
     """Score a model on each task that is given data, and return the results that `eval --json` prints."""
+    from alambique.config.exams import TASK_KEYS
     from alambique.config.loading import build_suite
-    from alambique.config.schema import TASK_KEYS
     from alambique.evals.run import EvalOptions
     from alambique.evals.run import evaluate as run_evaluation
 

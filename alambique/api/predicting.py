@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from alambique.api.arguments import Data, Location, data_paths
 from alambique.api.messages import showing_messages
-from alambique.config.schema import COLUMN_JOINER, joined_columns
+from alambique.config.values import COLUMN_JOINER, joined_columns
 from alambique.data.files.header import Named
 from alambique.errors import InputError
 from alambique.formatting import counted

@@ -7,9 +7,11 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from alambique.config.exams import Suite
 from alambique.config.locations import anchored
 from alambique.config.overrides import Overrides, apply, unknown_key
-from alambique.config.schema import FORMAT, Recipe, Section, Suite
+from alambique.config.schema import FORMAT, Recipe
+from alambique.config.values import Section
 from alambique.errors import InputError
 from alambique.files import check_format
 

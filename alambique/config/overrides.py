@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from alambique.config.schema import SHAPE_KEYS, Recipe, Role, joined_columns
+from alambique.config.schema import SHAPE_KEYS, Recipe
+from alambique.config.values import Role, joined_columns
 from alambique.errors import InputError
 
 Overrides = dict[str, Any]  # dotted key to value, applied in order

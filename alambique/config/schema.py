@@ -1,62 +1,31 @@
 """The recipe schema. Its defaults never change: stored recipes rely on them. Tuning goes in the built-in recipes."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from alambique.config.filters import parse_filter
+from alambique.config.exams import Gate
+from alambique.config.values import (
+    Blank,
+    Columns,
+    Count,
+    Frozen,
+    Name,
+    Positive,
+    Section,
+    Share,
+    Size,
+    Text,
+    Texts,
+    Weight,
+    Whole,
+    checked_filter,
+    listed,
+)
 
 FORMAT = 1
 SHAPE_KEYS = ("hidden", "layers", "heads", "kv_heads", "head_dim", "ffn", "init", "init_std", "rope_theta")
-TASK_KEYS = {
-    "shots": ("choices", "answers"),
-    "prompt": ("choices", "answers"),
-    "match": ("answers",),
-    "language": ("language",),
-    "max_tokens": ("answers", "language"),
-}
-COLUMN_JOINER = " + "
 OWN_BASE = "base"  # as a gate's `against`: the model that the run starts from
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # 2e10
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def joined_columns(names: Any) -> Any:
-    """Return a list of columns as the one name, `A + B`, under which the readers join them."""
-    several = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return COLUMN_JOINER.join(dict.fromkeys(names)) if several else names
-
-
-def _checked_filter(text: str) -> str:
-    parse_filter(text)
-    return text
-
-
-Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=10**15)]
-Count = Annotated[Whole, Field(ge=1)]
-Size = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=1 << 20)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1, max_length=4096)]
-Texts = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
-Name = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-Frozen = Literal["exact", "int8"]
-Role = Literal[
-    "text", "label", "prompt", "completion", "system", "context", "question", "options", "answer", "messages"
-]
-Columns = dict[Role, Annotated[Text, BeforeValidator(joined_columns)]]  # Each role maps to the column that fills it.
-Blank = Literal["auto", "none", "unanswered"]  # It says what a blank answer means.
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Model(Section):
@@ -107,7 +76,7 @@ class Source(Section):
     path: Texts
     weight: Weight | None = None
     field: Text | None = None
-    where: Annotated[Text, AfterValidator(_checked_filter)] | None = None
+    where: Annotated[Text, AfterValidator(checked_filter)] | None = None
     valid: Text | None = None
 
 
@@ -168,7 +137,7 @@ class Train(Section):
     recompute: bool | Literal["auto"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     quantize: Literal["q4_0", "q8_0"] | None = None
-    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)] | None = None
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] | None = None
 
 
 class Budget(Section):
@@ -253,63 +222,6 @@ class Fields(Section):
 class Release(Section):
     license: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,63}$")] | None = None
     lowest_version: Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}$")] | None = None
-
-
-class ExamSpec(Section):
-    """One evaluation: an entry of a suite, or what a gate measures."""
-
-    task: Literal["text", "choices", "last-word", "answers", "language", "decisions"]
-    data: Text
-    name: Text | None = None
-    limit: Count | None = None
-    shots: Annotated[Whole, Field(le=100)] | None = None
-    prompt: Text | None = None
-    match: Literal["exact", "number", "json"] | None = None
-    language: Text | None = None
-    max_tokens: Size | None = None
-    columns: Columns | None = None
-    blank: Blank | None = None
-    join_labels: bool | None = None
-
-    def read_like(self, data: Data) -> Self:
-        """Return the task, reading blanks and labels as a run's `data` does unless it says otherwise."""
-        join_labels = data.join_labels if self.join_labels is None else self.join_labels
-        return self.model_copy(update={"blank": self.blank or data.blank, "join_labels": join_labels})
-
-    @model_validator(mode="after")
-    def _keys_fit_the_task(self) -> Self:
-        for key, tasks in TASK_KEYS.items():
-            if getattr(self, key) is not None and self.task not in tasks:
-                raise ValueError(f"{key} belongs to the task {' or '.join(tasks)}, not to {self.task}")
-        if self.prompt and "{question}" not in self.prompt:
-            raise ValueError("prompt must hold {question}, where each item's text goes")
-        return self
-
-
-class Gate(ExamSpec):
-    """With `against`, the limits apply to this model's figure minus that model's."""
-
-    name: Name
-    against: Text | None = None
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @model_validator(mode="after")
-    def _can_pass_and_fail(self) -> Self:
-        low, high = self.at_least, self.at_most
-        if low is None and high is None:
-            raise ValueError(f"the gate {self.name} has no limit. Give it at_least or at_most")
-        if low is not None and high is not None and low > high:
-            raise ValueError(f"the gate {self.name} can never pass: at_least is above at_most")
-        if self.task != "text" and max(abs(low or 0), abs(high or 0)) > 1:
-            raise ValueError(f"the gate {self.name} limits an accuracy, which is at most 1. Write 90% as 0.9")
-        return self
-
-
-class Suite(Section):
-    format: Literal[1] = 1
-    name: Text | None = None
-    tasks: Annotated[list[ExamSpec], Field(min_length=1, max_length=256)]
 
 
 class Recipe(Section):

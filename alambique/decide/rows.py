@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from alambique.config.schema import Blank
+from alambique.config.values import Blank
 from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.finding import find_files
 from alambique.data.files.header import Header, Named, Usage, flag, found, likely_texts

@@ -4,8 +4,9 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from alambique.config.exams import ExamSpec, Gate
 from alambique.config.locations import public_name
-from alambique.config.schema import OWN_BASE, ExamSpec, Gate, Recipe
+from alambique.config.schema import OWN_BASE, Recipe
 from alambique.data.rows.split import Split
 from alambique.digests import DamagedError
 from alambique.errors import AlambiqueError, InputError
@@ -83,7 +84,13 @@ def read_criteria(recipe: Recipe, base: ModelRef | None) -> Criteria:
             other = base if gate.against == OWN_BASE else resolve(gate.against).check_model() if gate.against else None
             if other and other.decides != (gate.task == "decisions"):
                 raise InputError(f"{other.name} is {'a' if other.decides else 'not a'} decision model. Choose another.")
-            gates.append(Criterion(gate, read_exams([gate.read_like(recipe.data)], recipe.data.field)[0], other))
+            gates.append(
+                Criterion(
+                    gate,
+                    read_exams([gate.read_like(recipe.data.blank, recipe.data.join_labels)], recipe.data.field)[0],
+                    other,
+                )
+            )
         except InputError as error:
             raise InputError(f"gate {gate.name}: {error}") from error
     watched = [ExamSpec(task="text", data=path) for path in recipe.data.watch or ()]

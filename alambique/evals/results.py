@@ -11,8 +11,8 @@ import numpy as np
 
 from alambique.backends.answerers import Answerer
 from alambique.backends.loaded import LoadedModel
+from alambique.config.exams import ExamSpec
 from alambique.config.locations import HUB_DATA
-from alambique.config.schema import ExamSpec
 from alambique.data.files.header import Named
 from alambique.decide.model import stored_head
 from alambique.errors import InputError

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from alambique.backends.answerers import Answerer, ServedModel, is_served
 from alambique.backends.remote import is_url
+from alambique.config.exams import ExamSpec
 from alambique.config.loading import build_suite, read_table
-from alambique.config.schema import ExamSpec
 from alambique.errors import InputError
 from alambique.evals.leaks import find_leaks
 from alambique.evals.predictions import check_predictions_file, describe_errors, write_predictions
@@ -64,7 +64,7 @@ def evaluate(spec: str, tasks: Sequence[ExamSpec], options: EvalOptions) -> list
         if all(task.task == "text" for task in wanted):
             raise InputError("--predictions lists answers, and --text has none. Give another task, or leave it out.")
     data = run.recipe().data if run else None
-    wanted = [task.read_like(data) for task in wanted] if data else wanted
+    wanted = [task.read_like(data.blank, data.join_labels) for task in wanted] if data else wanted
     exams = read_exams(wanted, data.field, data.columns) if data else read_exams(wanted)
     ours = run_exams(model, exams, options.device)
     if options.predictions:

@@ -3,6 +3,7 @@
 Neither needs torch or a download.
 """
 
+import math
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from alambique.runtime.words import context_keys, text_keys
 
 MOST_WEIGHTS = 1_500_000  # Each table keeps its largest weights, at three bytes each.
 MOST_DENSE = 30_000_000  # liblinear holds a weight for every feature and label.
-FEWEST_ROWS, MOST_WORDS = 4000, 1_500_000  # A word takes about a kilobyte while its features are counted.
+FEWEST_WORDS, MOST_WORDS = 50_000, 1_500_000  # A word takes about a kilobyte while its features are counted.
 FEATURES_COST = 20  # Making the features takes as long as fitting this many labels.
 # One core of 2020 gets through this many features × labels, or words × tags, in a second.
 SVM_RATE, CRF_RATE = 25e6, 0.5e6
@@ -58,8 +59,8 @@ def fit_linear(plan: Plan, rows: Sequence[Row], seconds: float, most_weights: in
 
 
 def _affordable(rows: Sequence[Row], words: float) -> Sequence[Row]:
-    share = words / sum(len(row.text.words) for row in rows)
-    count = max(int(share * len(rows)), FEWEST_ROWS)
+    share = max(words, FEWEST_WORDS) / sum(len(row.text.words) for row in rows)
+    count = math.ceil(share * len(rows))
     return rows if count >= len(rows) else [rows[at] for at in np.linspace(0, len(rows) - 1, count, dtype=int)]
 
 

@@ -7,7 +7,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, Qwen3Config
 
-from alambique.config.schema import Frozen, Model
+from alambique.config.schema import Model
+from alambique.config.values import Frozen
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError

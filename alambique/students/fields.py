@@ -25,6 +25,7 @@ LINEAR, WORDS = "field-linear", "field-words"
 # These are the recipes for English and for other text.
 SMALL, LARGE = ("field-student", "field-multilingual"), ("field-large", "field-large-multilingual")
 LINEAR_SHARE, CURVE_SHARE = 0.25, 0.02  # These are shares of the minutes.
+LINEAR_SECONDS = 15  # In a job too short for a network, the linear student may take half of the time.
 SOLVED = 0.998  # More time cannot help a student that scores this on the dev rows.
 EASY, HARD = 0.97, 0.85  # These dev scores say when a larger encoder is worth trying.
 LARGE_LAYERS = 3  # It is tried only if so many of its layers fit.
@@ -144,6 +145,7 @@ def recipe_for(brief: Brief) -> str:
 
 
 def _linear_settings(wishes: Wishes) -> Settings:
-    settings: Settings = {"fields.linear_seconds": round(LINEAR_SHARE * 60 * wishes.minutes, 1)}
+    total = 60 * wishes.minutes
+    settings: Settings = {"fields.linear_seconds": round(max(LINEAR_SHARE * total, min(total / 2, LINEAR_SECONDS)), 1)}
     is_tight = wishes.size and wishes.size < 2 * Fields().linear_weights
     return settings | ({"fields.linear_weights": wishes.size // 2} if wishes.size and is_tight else {})

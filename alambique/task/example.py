@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Any, Literal, get_args
 
-from alambique.config.schema import Blank
+from alambique.config.values import Blank
 from alambique.data.files.header import Named, field_key
 from alambique.data.files.splits import Purpose
 from alambique.data.files.tables import is_heading

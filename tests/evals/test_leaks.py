@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.evals import overlap
 from alambique.evals.tasks.answers import answers_exam
 from tests.commands import alambique, summary_of

@@ -6,7 +6,7 @@ import unicodedata
 
 import pytest
 
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.rows import source
 from alambique.errors import InputError
 from alambique.evals.tasks.answer_rows import read_items

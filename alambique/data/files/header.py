@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from alambique.config.schema import COLUMN_JOINER
+from alambique.config.values import COLUMN_JOINER
 from alambique.errors import InputError
 from alambique.formatting import first_few
 

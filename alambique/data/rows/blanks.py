@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from statistics import median
 
-from alambique.config.schema import Blank
+from alambique.config.values import Blank
 from alambique.data.files.data_file import DataFile
 from alambique.formatting import counted
 

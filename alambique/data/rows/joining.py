@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from alambique.config.schema import COLUMN_JOINER, joined_columns
+from alambique.config.values import COLUMN_JOINER, joined_columns
 from alambique.data.files.data_file import DataFile
 from alambique.data.files.header import Header, Named, flag, found
 from alambique.data.files.tables import IsHeader

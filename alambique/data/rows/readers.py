@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from alambique.config.filters import Filter
-from alambique.config.schema import Blank
+from alambique.config.values import Blank
 from alambique.data.annotations.formats import annotated_lines, annotated_rows, is_annotated
 from alambique.data.files import decoding
 from alambique.data.files.classes import with_class_names

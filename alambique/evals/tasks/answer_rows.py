@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.files.header import flag, found, likely_texts
 from alambique.data.rows.columns import ANSWER, CLASS, LABEL
 from alambique.data.rows.documents import is_unwanted, to_question

@@ -9,7 +9,7 @@ import numpy as np
 from alambique.backends.answerers import Answerer, Question, local_answerer, local_model, served_replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.reply import Reply
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.evals.exam import Exam, Scores
 from alambique.evals.overlap import telltale

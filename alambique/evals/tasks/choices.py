@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from alambique.backends.loaded import LoadedModel
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
 from alambique.evals.exam import Exam, Scores, Tree

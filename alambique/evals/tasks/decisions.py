@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from alambique.backends.loaded import LoadedModel
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.files.header import Named
 from alambique.decide.fields import Row
 from alambique.decide.model import load_decider, score_rows

@@ -10,7 +10,7 @@ import numpy as np
 from alambique.backends.answerers import Answerer, Question, served_replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.reply import Reply
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.files.header import plain_name
 from alambique.data.rows.columns import is_header
 from alambique.data.rows.documents import Document, to_question

@@ -7,7 +7,7 @@ import numpy as np
 from alambique.backends.answerers import Answerer, Question, served_replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.reply import Reply
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.data.files.header import Header, flag, found, likely_texts
 from alambique.data.rows.source import Row, as_text, exam_rows
 from alambique.evals.exam import Exam, Scores

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from alambique.config.schema import ExamSpec
+from alambique.config.exams import ExamSpec
 from alambique.errors import InputError
 
 FEWER_SHOTS = "with fewer shots, to fit the context"
