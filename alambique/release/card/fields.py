@@ -21,7 +21,7 @@ def describe_field_student(contents: Contents) -> Description:
     rows = [f"| {text(name)} | {how} |" for name, how in made.items()]
     needs = dict.fromkeys(name for tag in plan.tags for name in PARSERS.get(tag.spelling.kind, ()))
     code = (
-        'import predict\n\nmodel = predict.load(".")\nfor result in model.predict(["your text"]):\n'
+        'import runpy\n\nmodel = runpy.run_path("predict.py")["load"](".")\nfor result in model.predict(["your text"]):\n'
         "    print(result.value, result.confidence, result.sure, result.spans)"
     )
     return Description(
@@ -34,7 +34,7 @@ def describe_field_student(contents: Contents) -> Description:
         usage=[
             f"From this folder, after `pip install {' '.join(['numpy', 'onnxruntime', 'tokenizers', *needs])}`:",
             f"```python\n{code}\n```",
-            "predict.py needs nothing else, and can be copied into your project. With Alambique:",
+            "Or copy predict.py into your project, and call `predict.load(FOLDER)`. With Alambique:",
             "```sh\nalambique predict . --data rows.csv --out answers.csv\nalambique serve .\n```",
             f"The student is {' joined with '.join(PARTS[part] for part in stored['parts'])}. It reads up to "
             f"{MAX_CHARS:,} characters, and builds each answer from spans of its input and from labels:",
