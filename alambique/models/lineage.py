@@ -123,7 +123,8 @@ def stated_licence(model: ModelRef) -> str | None:
 
 def history_of(model: ModelRef) -> History:
     """Return the model's history, which for an older model is put together from its ancestors' folders."""
-    forms = own.forms if (own := read_history(model.folder)) else []
+    own = read_history(model.folder)
+    forms = own.forms if own else model.run.summary().get("forms", []) if model.run else []
     return History(ancestors(model), licensed_folder(model) is not None, stated_licence(model), gates_of(model), forms)
 
 

@@ -1,6 +1,7 @@
 """Field students from `train` to a release that runs without Alambique."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -86,6 +87,8 @@ def test_the_release_runs_without_alambique_and_lists_its_parsers(reader, tmp_pa
     assert "pip install numpy onnxruntime tokenizers text2num dateparser" in (tmp_path / "out" / "README.md").read_text(
         "utf-8"
     )
+    (code,) = re.findall(r"```python\n(.*?)```", (tmp_path / "out" / "README.md").read_text("utf-8"), re.DOTALL)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "out", check=True, capture_output=True)
     assert b"cadernos" not in b"".join(file.read_bytes() for file in (tmp_path / "out").glob("*.*"))
     assert "--format gguf" in refused(
         "release", reader, "--version", "1.0.0", "--quant", "q4_0", "--out", tmp_path / "q4"

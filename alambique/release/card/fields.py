@@ -21,7 +21,8 @@ def describe_field_student(contents: Contents) -> Description:
     rows = [f"| {text(name)} | {how} |" for name, how in made.items()]
     needs = dict.fromkeys(name for tag in plan.tags for name in PARSERS.get(tag.spelling.kind, ()))
     code = (
-        'import runpy\n\nmodel = runpy.run_path("predict.py")["load"](".")\nfor result in model.predict(["your text"]):\n'
+        'import runpy\n\nmodel = runpy.run_path("predict.py")["load"](".")\n'
+        'for result in model.predict(["your text"]):\n'
         "    print(result.value, result.confidence, result.sure, result.spans)"
     )
     return Description(
