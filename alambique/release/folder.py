@@ -16,7 +16,7 @@ from alambique.models.resolve import ModelRef
 from alambique.release.card import model_card
 from alambique.release.checksums import write_checksums
 from alambique.release.contents import Contents, ReleaseOptions
-from alambique.release.extras import read_extras
+from alambique.release.extras import SCHEMA_FILE, read_extras
 from alambique.release.kinds import kind_of
 from alambique.release.planning import decide_contents
 from alambique.runs.gates import write_gates
@@ -48,7 +48,10 @@ def release(
             log.warning("%s.", problem)
         if score:
             score(folder)
-            contents = replace(contents, extras=read_extras(model))
+            # The schema stays as it was restated for the release's own format.
+            scored = {name: value for name, value in read_extras(model).items() if name != SCHEMA_FILE}
+            schema = {name: value for name, value in contents.extras.items() if name == SCHEMA_FILE}
+            contents = replace(contents, extras=schema | scored)
         _write_records(contents, folder)
         (folder / "README.md").write_bytes(model_card(contents, kind.describe(contents), folder).encode())
         write_checksums(folder)

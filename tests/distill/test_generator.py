@@ -164,6 +164,18 @@ def test_more_values_are_swapped_when_there_is_time_for_many_passes(tmp_path, mi
     assert settings_for(rows, None, None, minutes).get("data.swap") == swap
 
 
+def test_the_released_schema_lets_llama_cpp_write_an_optional_key_first(tmp_path):
+    rows = [
+        {"prompt": text, "completion": ({"cor": "azul"} if n % 2 else {}) | {"n": n}} for n, text in enumerate(OWN[:30])
+    ]
+    api.distill(data=rows, format="gguf", size=1e5, out=tmp_path / "job", overrides={"budget.steps": 2})
+    schema = json.loads((tmp_path / "job" / "release" / "schema.json").read_bytes())
+    assert list(schema["properties"]) == ["cor", "n"] and (schema["required"], schema["allOf"]) == (
+        [],
+        [{"required": ["n"]}],
+    )
+
+
 def test_one_huge_row_does_not_set_the_context_of_all(tmp_path):
     rows = read_examples(
         str(write_rows(tmp_path / "rows.jsonl", [*answered(TEXTS), {"prompt": "a " * 25_000, "completion": "{}"}]))
