@@ -17,7 +17,7 @@ def main() -> None:
         "vectors": vector_width(),
         "threads": torch.get_num_threads(),
         "layers": "our kernels" if kernels_in_use() else "plain torch",
-        "matmuls": precision + (" (int16 with train.int16)" if precision == "fp32" and int16.beats_fp32() else ""),
+        "matmuls": precision + (" and int16" if precision == "fp32" and int16.beats_fp32() else ""),
         "int8": "none" if not has_onednn_int8() else "our kernel" if beats_onednn() else "oneDNN",
     }
     print(json.dumps(found))

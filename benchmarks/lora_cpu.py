@@ -12,13 +12,17 @@ import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import harness
+import psutil
 
 TUCANO = {
     "hidden_size": 2560,
@@ -34,6 +38,7 @@ TUCANO_PARAMETERS = 2_444_618_240
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 TOKENS = 128
 SCORED_DOCUMENTS = 12
+TIGHT_GB = 6
 
 
 def build_checkpoint(work: Path, layers: int) -> None:
@@ -102,6 +107,17 @@ def step_seconds(clocks: list[float]) -> float:
     return statistics.median(end - start for start, end in pairwise(clocks))
 
 
+@contextmanager
+def leaving_free(gigabytes: float) -> Iterator[None]:
+    """Have another process hold all but so much of the free memory, or none of it for 0."""
+    held = max(0, int(psutil.virtual_memory().available - 1e9 * gigabytes)) if gigabytes else 0
+    command = sys.executable, "-c", f"import sys; held = b'x' * {held}; print(flush=True); sys.stdin.read()"
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout
+        holder.stdout.readline()
+        yield
+
+
 def compare_speed(work: Path, runs: Path, steps: int, layers: int) -> None:
     base, corpus = work / "base", work / "corpus.jsonl"
     if not (base / "model.safetensors.index.json").exists():
@@ -114,20 +130,23 @@ def compare_speed(work: Path, runs: Path, steps: int, layers: int) -> None:
         ratios = f"{peer_seconds / seconds:7.2f}×{peak / peer.peak_bytes:7.2f}×"
         print(f"{name:32}{seconds:8.2f}{peak / 1e9:9.2f}{ratios}", flush=True)
 
-    def train(frozen: str, precision: str) -> str:
-        run = runs / f"{frozen}-{precision}"
+    def train(frozen: str, precision: str, free_gb: float = 0) -> str:
+        run = runs / (f"{frozen}-{precision}" + "-tight" * bool(free_gb))
         settings = {"lora.frozen": frozen, "train.precision": precision, "data.valid_tokens": TOKENS}
         options = "--base", base, "--data", corpus, "--steps", steps, "--out", run
-        done = harness.alambique("train", "tucano-2b4-lora", *options, settings=settings)
+        with leaving_free(free_gb):
+            done = harness.alambique("train", "tucano-2b4-lora", *options, settings=settings)
         chosen = done.result["choices"]["precision"]
         seconds = step_seconds([line["seconds"] for line in harness.read_log(run)])
-        show(f"alambique, exact, {chosen}" if frozen == "exact" else "alambique, int8", seconds, done.peak_bytes)
+        way = chosen if frozen == "exact" else "one copy" if done.result["choices"]["one_copy"] else "two copies"
+        show(f"alambique, {frozen}, {way}", seconds, done.peak_bytes)
         return chosen
 
     show("transformers + peft, fp32", peer_seconds, peer.peak_bytes)
     if train("exact", "auto") == "bf16":
         train("exact", "fp32")
     train("int8", "auto")
+    train("int8", "auto", TIGHT_GB)
 
 
 def show_other_peaks(work: Path, runs: Path) -> None:

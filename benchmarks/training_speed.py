@@ -20,14 +20,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="rows a step, reached by accumulation; by default one batch")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--precisions", nargs="+", choices=("fp32", "bf16"), help="try only these for the peer")
-    parser.add_argument("--int16", action="store_true", help="also run with train.int16, as laptop-student does")
+    parser.add_argument("--fp32", action="store_true", help="also run without train.int16")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         harness.prepare(given, work)
         harness.alambique("tokenizer", "--data", given.data, "--out", work / "tokenizer")
         shared = "--data", given.data, "--tokenizer", work / "tokenizer", "--steps", given.steps
-        variants = {"Alambique": "false"} | ({"Alambique with int16": "true"} if given.int16 else {})
+        variants = {"Alambique": "auto"} | ({"Alambique without int16": "false"} if given.fp32 else {})
         ours, found = {}, []
         for batch in given.batches:
             rows = given.rows or batch

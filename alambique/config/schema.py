@@ -133,7 +133,7 @@ class Train(Section):
     keep: Literal["last", "best"] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    int16: bool = False
+    int16: bool | Literal["auto"] = False  # A new run that leaves it out gets "auto".
     recompute: bool | Literal["auto"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     quantize: Literal["q4_0", "q8_0"] | None = None

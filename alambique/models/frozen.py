@@ -47,7 +47,7 @@ def load_frozen(
     projections = [layer for layer in layers if isinstance(layer, Projection)]
     head = model.get_output_embeddings()
     inner = [layer for layer in projections if layer is not head]
-    int8 = Int8Weights(inner, model.num_parameters()) if mode == "int8" else None
+    int8 = Int8Weights(inner) if mode == "int8" else None
     for layer in projections:
         layer.multiply_in = DTYPES[precision]
         layer.int8 = None if layer is head else int8

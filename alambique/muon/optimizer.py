@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from alambique.muon.newton_schulz import orthogonalize
+from alambique.muon.newton_schulz import Product, orthogonalize, plain_product
 
-STACK_ELEMENTS = 1 << 24  # This bounds the working memory of one batched iteration, per process.
+# These bound the memory of one batched iteration, per process. On a CPU, a larger one would be mapped anew each time.
+STACK_ELEMENTS, CPU_STACK_ELEMENTS = 1 << 24, 1 << 22
 VARIANCE_DECAY = 0.95
 
 
@@ -18,7 +19,8 @@ class Muon(torch.optim.Optimizer):
     """Applies Nesterov momentum, orthogonalised and scaled by sqrt(max(1, rows / columns)), and decoupled decay.
 
     Give it 2-D inner matrices only; embeddings, the head and norms belong with AdamW. `dtype` is that of the
-    Newton-Schulz products. With a `process_group` whose members hold equal gradients, they share that work.
+    Newton-Schulz products, and `product` may take those in fp32 faster. With a `process_group` whose members hold
+    equal gradients, they share that work.
 
     Orthogonalising leaves the vectors along a matrix's longer side, its neurons, with uneven lengths. `normalize`
     evens them out by a running mean of their squares, and keeps the update's norm (NorMuon, arXiv 2510.05491).
@@ -33,18 +35,20 @@ class Muon(torch.optim.Optimizer):
         *,
         normalize: bool = False,
         dtype: torch.dtype | None = None,
+        product: Product = plain_product,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         if not (lr >= 0 and weight_decay >= 0 and 0 <= momentum < 1):
             raise ValueError(
                 f"need lr >= 0, weight_decay >= 0, 0 <= momentum < 1; got {lr}, {weight_decay}, {momentum}"
             )
-        self.normalize, self.dtype = normalize, dtype
+        self.normalize, self.dtype, self.product = normalize, dtype, product
         self.process_group = process_group
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {key: getattr(self, key) for key in ("normalize", "dtype", "process_group")}
+        own = "normalize", "dtype", "product", "process_group"
+        return super().__getstate__() | {key: getattr(self, key) for key in own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -74,7 +78,7 @@ class Muon(torch.optim.Optimizer):
                 alike[weight.shape, weight.dtype, weight.device].append(weight)
         processes = self.process_group.size() if self.process_group else 1
         for same in alike.values():
-            size = max(1, STACK_ELEMENTS // same[0].numel()) * processes
+            size = max(1, (CPU_STACK_ELEMENTS if same[0].is_cpu else STACK_ELEMENTS) // same[0].numel()) * processes
             for start in range(0, len(same), size):
                 yield same[start : start + size]
 
@@ -103,13 +107,13 @@ class Muon(torch.optim.Optimizer):
 
     def _orthogonalize(self, stack: Tensor) -> Tensor:
         if self.process_group is None:
-            return orthogonalize(stack, self.dtype)
+            return orthogonalize(stack, self.dtype, self.product)
         processes, rank = self.process_group.size(), self.process_group.rank()
         share = -(-len(stack) // processes)
         mine = stack[rank * share : (rank + 1) * share]
         padded = stack.new_zeros(share, *stack.shape[1:])
         if len(mine):
-            padded[: len(mine)] = orthogonalize(mine, self.dtype)
+            padded[: len(mine)] = orthogonalize(mine, self.dtype, self.product)
         shares = [torch.empty_like(padded) for _ in range(processes)]
         dist.all_gather(shares, padded, group=self.process_group)
         return torch.cat(shares)[: len(stack)]

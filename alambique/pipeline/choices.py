@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.errors import InputError
-from alambique.kernels.devices import Precision
+from alambique.kernels.frozen.layers import keep_one_copy
 from alambique.logits.cache import CachedTeacher
 from alambique.logits.objective import Distillation, LiveTeacher
 from alambique.models import load
@@ -17,17 +17,19 @@ from alambique.models.load import add_chat_rows, rows_for, stop_at_turn_end
 from alambique.models.resolve import ModelRef
 from alambique.pipeline.inputs import Inputs
 from alambique.pipeline.quantizing import check_export
+from alambique.pipeline.setup import Setup
 from alambique.trainer.objective import CrossEntropy
 
 
-def build_weights(
-    inputs: Inputs, adds_chat: bool, vocabulary: Vocabulary, device: torch.device, precision: Precision
-) -> PreTrainedModel:
+def build_weights(setup: Setup, adds_chat: bool) -> PreTrainedModel:
+    inputs, vocabulary, device = setup.inputs, setup.vocabulary, setup.group.device
     if inputs.base is None:
         torch.manual_seed(inputs.recipe.train.seed)
         model = load.fresh_model(model_config(inputs, adds_chat, vocabulary), device)
     elif inputs.recipe.lora:
-        model = load.frozen_model(inputs.base.base, device, inputs.recipe.lora.frozen, precision)
+        model = load.frozen_model(inputs.base.base, device, inputs.recipe.lora.frozen, setup.precision)
+        if setup.one_copy:
+            keep_one_copy(model)
     else:
         model = load.trainable_model(inputs.base, device)
     if adds_chat and inputs.base:
@@ -51,10 +53,9 @@ def build_trained_part(inputs: Inputs, vocabulary: Vocabulary, model: PreTrained
     return partial(save_adapter, adapted, inputs.base.base)
 
 
-def build_objective(
-    inputs: Inputs, vocabulary: Vocabulary, model: PreTrainedModel, device: torch.device, precision: Precision
-) -> tuple[CrossEntropy, CachedTeacher | None]:
-    settings, teacher = inputs.recipe.distill, inputs.teacher
+def build_objective(setup: Setup, model: PreTrainedModel) -> tuple[CrossEntropy, CachedTeacher | None]:
+    vocabulary, device, precision = setup.vocabulary, setup.group.device, setup.precision
+    settings, teacher = setup.inputs.recipe.distill, setup.inputs.teacher
     if not (settings and teacher):
         return CrossEntropy(model, device), None
 
@@ -62,7 +63,8 @@ def build_objective(
         return LiveTeacher(load.frozen_model(teacher, device, settings.frozen, precision), device)
 
     teacher.base.fetch()  # A cached teacher is loaded mid-run, which is no time for a download.
-    identity = [teacher.revision, teacher.base.revision, settings.frozen, precision]
+    in_int16 = setup.int16 and precision == "fp32"
+    identity = [teacher.revision, teacher.base.revision, settings.frozen, "int16" if in_int16 else precision]
     cache = (
         CachedTeacher(load_teacher, identity, settings.temperature, vocabulary.size, device) if settings.cache else None
     )

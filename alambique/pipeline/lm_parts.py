@@ -33,14 +33,14 @@ class LanguageParts:
         self._group, self._signals, self._batch_tokens = group, setup.signals, max(setup.micro_batch * context, 512)
         self.valid_tokens = sum(scored.tokens for scored in self._valid.values())
         self._facts = describe_data(self.source, self._valid, longer_advice(inputs))
-        self.model = build_weights(inputs, adds_chat, vocabulary, group.device, setup.precision)
+        self.model = build_weights(setup, adds_chat)
         if recipe.model.init == "bigrams" and not setup.run.checkpoint_file.exists():
             rows = _first_shards(streams, setup.stages[0][1])
             start_from_bigrams(self.model, rows, setup.precision, recipe.train.seed)
         if recipe.model.init == "copying":
             start_from_copying(self.model)
         self._save = build_trained_part(inputs, vocabulary, self.model)
-        self.objective, self.cache = build_objective(inputs, vocabulary, self.model, group.device, setup.precision)
+        self.objective, self.cache = build_objective(setup, self.model)
         self._rounding = build_rounding(setup, self.model, self.source)
         self._rounding.follow(self.objective)
 

@@ -75,11 +75,16 @@ class Request:
     def sets_context(self) -> bool:
         """Say whether the user chose data.context, by --set or in a recipe file of their own."""
         own_file = not (self.builtin or self.earlier_run)
-        return "data.context" in self.overrides or (own_file and "context" in self.table().get("data", {}))
+        return self._sets("data", "context") if own_file else "data.context" in self.overrides
+
+    def _sets(self, section: str, key: str) -> bool:
+        return f"{section}.{key}" in self.overrides or key in self.table().get(section, {})
 
     def new_recipe(self) -> Recipe:
         table = self.table()
         recipe = build_recipe(table, self.overrides, self.recipe)
+        if recipe.train.objective == "lm" and not self._sets("train", "int16"):
+            recipe.train.int16 = "auto"
         return without_absent_gates(recipe, table) if self.builtin and "data.sources" in self.overrides else recipe
 
     def recipe_for(self, run: RunFolder) -> Recipe:
@@ -99,6 +104,8 @@ class Request:
             recipe = self.new_recipe()
             if not self.sets_context:  # The run may have fitted it to the rows.
                 recipe.data.context = run.recipe().data.context
+            if not self._sets("train", "int16"):
+                recipe.train.int16 = run.recipe().train.int16
         _refuse(run, identity.changed_settings(summary["settings"], identity.settings(recipe)))
         return recipe
 

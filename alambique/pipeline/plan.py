@@ -19,7 +19,8 @@ from alambique.files import cache_folder, nearest_existing
 from alambique.formatting import human_size
 from alambique.kernels.compiling import can_compile
 from alambique.kernels.devices import Precision, choose_device, choose_precision, free_memory, process_memory
-from alambique.kernels.frozen.layers import keeps_one_copy
+from alambique.kernels.fast.int16 import beats_fp32
+from alambique.kernels.frozen.int8_kernel import beats_onednn
 from alambique.logits.cache import SAMPLES
 from alambique.logits.store import bytes_per_token
 from alambique.pipeline.inputs import Inputs
@@ -31,12 +32,14 @@ from alambique.trainer.optimizers import inner_matrices
 EXECUTION_KEYS = ("micro_batch", "recompute", "compile")
 USABLE_SHARE = 0.8  # The rest of the free memory is left for fragmentation.
 CPU_MICRO_BATCH_TOKENS = 4096  # Larger micro-batches fall out of the caches, and are no faster.
+WIDE, WIDE_MICRO_BATCH_TOKENS = 512, 1536
 GPU_MICRO_BATCH_TOKENS = 1 << 14
 GPU_FLOPS = 50e12  # This rough speed only serves to guess how long a budget of steps or tokens takes.
 COMPILING_REPAID_SECONDS = 300
 LARGE_GAP = 30
 BYTES_A_WORD = 12  # A file of rows has about this many for each word of input.
 ONE_COPY_WIDTH = 1.1  # These are bytes a parameter, since the output layer stays as it is stored.
+INT16_WIDTH = 128  # In a narrower model, rounding the factors costs what their products save.
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +61,12 @@ class Plan:
     disk_bytes: int
     download_bytes: int
     teacher_cache_bytes: int | None
+    int16: bool = False
+    one_copy: bool = False  # An int8 base then keeps no second copy for the backward pass.
 
     def choices(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("device", "precision", "processes", *EXECUTION_KEYS)}
+        keys = "device", "precision", "int16", "one_copy", "processes", *EXECUTION_KEYS
+        return {key: getattr(self, key) for key in keys}
 
 
 def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any]) -> Plan:
@@ -87,8 +93,7 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     checkpoint = 4 * (3 * trainable - one_moment + (trainable if recipe.train.keep == "best" else 0))
     fixed = working_bytes(device) + checkpoint + 4 * trainable
     if recipe.lora:
-        one_copy = recipe.lora.frozen == "int8" and device.type == "cpu" and keeps_one_copy(parameters)
-        fixed += int(parameters * (ONE_COPY_WIDTH if one_copy else _stored_width(config)))
+        fixed += parameters * _stored_width(config)
     elif device.type != "cpu" and precision != "fp32":
         fixed += 2 * parameters  # Autocast keeps a 16-bit copy of each weight for the backward pass.
 
@@ -114,12 +119,20 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     room = USABLE_SHARE * free_memory(device) / (local_processes() if device.type == "cpu" else 1) - fixed
     text, frozen = config.get_text_config(), recipe.lora is not None
     token_bytes = partial(activation_bytes, text, device, precision, longest, frozen, task.predicts_tokens)
+    can_share = recipe.lora and recipe.lora.frozen == "int8" and device.type == "cpu" and beats_onednn()
+    if one_copy := bool(can_share and kept.get("one_copy", longest * token_bytes(False) > room)):
+        saved = parameters * (_stored_width(config) - ONE_COPY_WIDTH)
+        fixed, room = fixed - saved, room + saved
+    # Whoever asks for fp32 by name gets it.
+    suits_int16 = precision == "fp32" != train.precision and text.hidden_size >= INT16_WIDTH
+    int16 = kept.get("int16", suits_int16) if train.int16 == "auto" else train.int16
+    int16 = int16 and device.type == "cpu" and beats_fp32()
     if train.recompute is True and not model.supports_gradient_checkpointing:
         raise InputError(f"train.recompute: transformers cannot recompute a {text.model_type} model. Leave it out.")
     too_large = (longest + shared) * token_bytes(False) > room and model.supports_gradient_checkpointing
     recompute = kept.get("recompute", too_large) if train.recompute == "auto" else train.recompute
     row_bytes, shared_bytes = longest * token_bytes(recompute), shared * token_bytes(recompute)
-    most = (CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else GPU_MICRO_BATCH_TOKENS) // context
+    most = _micro_batch_tokens(text, device, int16) // context
     fitting = max(1, min(most, int((room - shared_bytes) / row_bytes)))
     micro_batch = min(train.micro_batch or kept.get("micro_batch") or _micro_batch(rows, fitting, device), rows)
 
@@ -150,6 +163,8 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
         disk_bytes=2 * checkpoint + 4 * trainable,  # a checkpoint, its replacement, and the model
         download_bytes=sum(model.missing_bytes() for model in models),
         teacher_cache_bytes=cache,
+        int16=int16,
+        one_copy=one_copy,
     )
 
 
@@ -224,6 +239,13 @@ def _free_disk(place: Path) -> int:
 
 def _stored_width(config: PreTrainedConfig) -> int:
     return 2 if "16" in str(config.dtype) else 4
+
+
+def _micro_batch_tokens(config: PreTrainedConfig, device: torch.device, int16: bool) -> int:
+    if device.type != "cpu":
+        return GPU_MICRO_BATCH_TOKENS
+    # In int16 the products are so quick that mapping a wide model's activations anew takes a tenth of the step.
+    return WIDE_MICRO_BATCH_TOKENS if int16 and config.hidden_size >= WIDE else CPU_MICRO_BATCH_TOKENS
 
 
 def _micro_batch(rows: int, fitting: int, device: torch.device) -> int:

@@ -58,7 +58,7 @@ def build_rounding(setup: Setup, model: PreTrainedModel, source: Mixture) -> Rou
     # A checkpoint holds only what is trained, and another processor would not choose quite the same codes.
     file = setup.run.checkpoint_file.with_name(ROUNDING_FILE)
     if not setup.resumed and group.rank == 0:
-        with int16_products(recipe.train.int16 and group.device.type == "cpu"):
+        with int16_products(setup.int16):
             tensors = _choose_codes(model, matrices, _first_rows(source, recipe), group)
         with sealed_file(file) as scratch:
             save_file(tensors, scratch, BLANK)

@@ -63,6 +63,8 @@ class Session:
                     run=opened.run,
                     resumed=opened.resumed,
                     precision=plan.precision,
+                    int16=plan.int16,
+                    one_copy=plan.one_copy,
                     micro_batch=plan.micro_batch,
                     group=group,
                     signals=signals,
@@ -125,7 +127,7 @@ class Session:
     @contextmanager
     def _tuned_cpu(self) -> Iterator[None]:
         recipe, on_cpu = self._opened.inputs.recipe, self._group.device.type == "cpu"
-        with int16_products(on_cpu and recipe.train.int16), ExitStack() as stack:
+        with int16_products(self._plan.int16), ExitStack() as stack:
             # The thread count changes the order of sums, and only a run by the clock is not expected to repeat.
             if on_cpu and self._group.size == 1 and not (recipe.budget.steps or recipe.budget.tokens):
                 self._threads = stack.enter_context(closing(Threads()))

@@ -20,6 +20,8 @@ class Setup:
     run: RunFolder
     resumed: bool
     precision: Precision
+    int16: bool
+    one_copy: bool
     micro_batch: int
     group: ProcessGroup
     signals: Signals

@@ -67,9 +67,8 @@ def train(
                 if lacking := shortages(plan, task.inputs, out):
                     raise InputError(lacking[0])
                 counts = f"{plan.trainable_parameters:,}", f"{plan.parameters:,}", f"{plan.tokens_per_step:,}"
-                log.info(
-                    "Training %s of %s parameters, %s tokens a step, on %s in %s.", *counts, plan.device, plan.precision
-                )
+                place = plan.device, plan.precision + " and int16" * (plan.int16 and plan.precision == "fp32")
+                log.info("Training %s of %s parameters, %s tokens a step, on %s in %s.", *counts, *place)
                 if is_main():
                     opening.store(opened)
                     at_work.enter_context(heartbeat.beating())

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alambique.config.schema import Optimizer
 from alambique.kernels.devices import Precision
+from alambique.kernels.fast.products import stacked_product
 from alambique.muon import Muon
 from alambique.trainer.scaling import LossScale
 
@@ -28,7 +29,8 @@ class Optimizers:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             group = dist.group.WORLD if shared else None
             options: dict[str, Any] = {"weight_decay": settings.weight_decay, "normalize": settings.normalize}
-            self._all.append(Muon(matrices, settings.muon_lr, dtype=dtype, process_group=group, **options))
+            options |= {"dtype": dtype, "product": stacked_product, "process_group": group}
+            self._all.append(Muon(matrices, settings.muon_lr, **options))
         else:
             adamw_groups.insert(0, {"params": matrices, "weight_decay": settings.weight_decay})
         if adamw_groups:

@@ -8,6 +8,7 @@ from alambique.kernels.fast import kernels_in_use, speed_up
 from alambique.kernels.frozen import adapted
 from alambique.kernels.frozen.exact import has_onednn
 from alambique.kernels.frozen.int8_kernel import TransposedMatrix
+from alambique.kernels.frozen.layers import keep_one_copy
 from alambique.lora.adapter import attach_adapter
 from alambique.models.frozen import load_frozen
 
@@ -52,16 +53,17 @@ def assert_near(ours, theirs):
     assert max((a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)) < 0.08
 
 
-@pytest.mark.parametrize(("own_kernel", "large"), [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("own_kernel", "one_copy"), [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_every_fused_gradient_is_near_that_of_peft(tmp_path, monkeypatch, fused, own_kernel, large, autocast):
-    monkeypatch.setattr("alambique.kernels.frozen.layers.ONE_COPY_FROM", 0 if large else 10**9)
+def test_every_fused_gradient_is_near_that_of_peft(tmp_path, monkeypatch, fused, own_kernel, one_copy, autocast):
     monkeypatch.setattr("alambique.kernels.frozen.layers.beats_onednn", lambda: own_kernel)
     ours, theirs = ours_and_pefts(tmp_path)
+    if one_copy:
+        keep_one_copy(ours)
     assert_near(gradients(ours, autocast), gradients(theirs))
     assert fused == [3, 1, 2, 1] * 2
     backward = ours.get_base_model().model.layers[0].mlp.up_proj.base_layer.packed(backward=True)
-    assert isinstance(backward, TransposedMatrix) == (own_kernel and large)
+    assert isinstance(backward, TransposedMatrix) == (own_kernel and one_copy)
     assert get_peft_model_state_dict(ours).keys() == get_peft_model_state_dict(theirs).keys()
 
 

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from alambique.kernels.fast import int16, kernels, kernels_in_use, products
-from alambique.kernels.fast.products import linear
+from alambique.kernels.fast.products import linear, stacked_product
+from alambique.kernels.frozen import exact
+from alambique.muon import orthogonalize
 
 
 @pytest.fixture(autouse=True, params=["AVX512", "AVX2"])
@@ -30,8 +32,8 @@ def test_a_linear_layer_and_its_gradients_are_near_float64(rows, inputs, outputs
     with int16.int16_products():
         found = results(linear, *tensors)
     expected = results(torch.nn.functional.linear, *(tensor.double() for tensor in tensors))
-    for ours, exact in zip(found, expected, strict=True):
-        assert (ours - exact).norm() < 5e-4 * exact.norm()  # bf16 is at 3e-3.
+    for ours, true in zip(found, expected, strict=True):
+        assert (ours - true).norm() < 5e-4 * true.norm()  # bf16 is at 3e-3.
     assert (found[0] - expected[0]).norm() > 1e-5 * expected[0].norm()  # fp32 would be nearer.
 
 
@@ -54,3 +56,40 @@ def test_zero_stays_zero_and_a_divergence_shows():
     found = int16.multiply(x, weight)
     assert not found[0, :7].any() and not found[1:3].isfinite().any()
     assert found[3].isnan().nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(5, 32, 32), (301, 544, 160), (128, 96, 800)])
+def test_a_frozen_weight_and_its_transpose_multiply_near_float64(rows, inputs, outputs, dtype):
+    weight = torch.randn(outputs, inputs).to(dtype)
+    for x, matrix in ((torch.randn(rows, inputs), weight), (torch.randn(rows, outputs), weight.T)):
+        with int16.int16_products():
+            found = exact.multiply(x, matrix, torch.float32)
+        true = x.double() @ matrix.double().T
+        assert 1e-5 * true.norm() < (found - true).norm() < 5e-4 * true.norm()
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_stacks_and_symmetric_results_do_not_depend_on_the_threads(count):
+    x, threads, found = torch.randn(count, 288, 320), torch.get_num_threads(), []
+    try:
+        for number in (1, 2):
+            torch.set_num_threads(number)
+            found.append(int16.multiply(x, x.mT, symmetric=True))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*found) and (found[0] - x @ x.mT).norm() < 5e-4 * found[0].norm()
+
+
+@pytest.mark.parametrize("shape", [(96, 96), (64, 288), (288, 64)])
+@pytest.mark.parametrize("decay", [0, 1, 4])
+def test_muon_in_integers_is_nearer_the_quintic_than_in_bf16_even_at_a_low_rank(shape, decay):
+    u, s, vh = torch.linalg.svd(torch.randn(2, *shape).double(), full_matrices=False)
+    s = s * torch.arange(1.0, min(shape) + 1) ** -decay
+    matrices, s = (u * s[:, None] @ vh).float(), s / s.norm(dim=-1, keepdim=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    with int16.int16_products():
+        found = orthogonalize(matrices, torch.float32, stacked_product), orthogonalize(matrices, torch.bfloat16)
+    ours, in_bf16 = ((each - u * s[:, None] @ vh).norm() for each in found)
+    assert ours < 0.7 * in_bf16

@@ -140,16 +140,20 @@ def test_tucanos_plan_and_a_machine_too_small_for_it(tmp_path, monkeypatch, tuca
     assert "of memory" in refused(*command) and not (tmp_path / "run").exists()
 
 
-def test_tucano_in_int8_is_planned_with_one_copy_only_where_our_kernel_runs(monkeypatch, tucano_shape, corpus):
+def test_tucano_in_int8_is_planned_with_one_copy_only_where_memory_is_short_and_our_kernel_runs(
+    monkeypatch, tucano_shape, corpus
+):
     command = "train", "tucano-2b4-lora", "--base", tucano_shape, "--data", corpus, "--device", "cpu", "--dry-run"
 
     monkeypatch.setattr(plan, "process_memory", lambda _: 0)  # Earlier tests have grown this process.
 
-    def planned(our_kernel):
-        monkeypatch.setattr("alambique.kernels.frozen.layers.beats_onednn", lambda: our_kernel)
+    def planned(our_kernel, free):
+        monkeypatch.setattr(plan, "beats_onednn", lambda: our_kernel)
+        monkeypatch.setattr(plan, "free_memory", lambda _: free)
         return alambique(*command, *sets("lora.frozen=int8"), "--json").json["memory_bytes"]
 
-    assert 2_444_618_240 < planned(True) < 4e9 and planned(False) > 2 * 2_444_618_240
+    assert 2_444_618_240 < planned(True, 5e9) < 4e9
+    assert planned(True, 8e9) == planned(False, 8e9) > 2 * 2_444_618_240
 
 
 def test_tucanos_lowest_version_is_checked_before_training(tmp_path):

@@ -1,6 +1,7 @@
 """Multiply fp32 matrices in 16-bit integers, for x86 CPUs that have no bf16. c/int16.c says how, and how exactly."""
 
 import ctypes
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from alambique.kernels.fast.kernels import kernels_in_use, pointer, round_up, run
+from alambique.kernels.fast.kernels import array, kernels_in_use, pointer, round_up, run
 from alambique.muon.hardware import cpu_has, vector_width
 
 DEPTH = 256  # This is as in c/int16.c.
@@ -32,42 +33,56 @@ def beats_fp32() -> bool:
 
 
 def takes(weight: Tensor) -> bool:
-    """Say whether the products of a linear layer with `weight` [out, in] are to be taken in integers."""
-    return _wanted.get() and weight.dtype == torch.float32 and weight.shape[0] % 32 == weight.shape[1] % 32 == 0
+    """Say whether the fp32 products of a linear layer with `weight` [..., out, in] are to be taken in integers."""
+    return _wanted.get() and weight.is_cpu and weight.shape[-2] % 32 == weight.shape[-1] % 32 == 0
 
 
-def multiply(a: Tensor, b: Tensor) -> Tensor:
-    """Return `a` [m, k] times `b` [k, n]. n, and the sides that lie along memory, must be multiples of 32."""
-    (rows, depth), columns = a.shape, b.shape[1]
-    by_rows = a.stride(1) == 1 and depth > 1
-    left = pack_rows(a) if by_rows else _pack_columns(a.T)
-    right = _pack_columns(b) if b.stride(1) == 1 else pack_rows(b.T, as_columns=True)
-    if columns % 32:
-        raise ValueError(f"an int16 product needs a multiple of 32 columns, not {columns}")
-    result = a.new_empty(rows, columns)
-    factors = at_strips(left, rows, depth), by_rows, at_strips(right, columns, depth)
-    run("int16_product", *factors, pointer(result, rows, columns), rows, columns, depth)
+def multiply(a: Tensor, b: Tensor, symmetric: bool = False) -> Tensor:
+    """Return `a` [..., m, k] times `b` [..., k, n]. n, and the sides that lie along memory, must be multiples of 32.
+
+    A result that is known to be `symmetric` takes half the work.
+    """
+    *stack, rows, depth = a.shape
+    count, columns, threads = math.prod(stack), b.shape[-1], torch.get_num_threads()
+    a_by_rows, b_by_rows = a.stride(-1) == 1 and depth > 1, b.stride(-1) != 1
+    a, b = (a if a_by_rows else a.mT).contiguous(), (b.mT if b_by_rows else b).contiguous()
+    if columns % 32 or a.shape[-1] % 32 or b.shape[-1] % 32 or (symmetric and rows != columns):
+        raise ValueError(f"an int16 product needs multiples of 32, not [{rows}, {depth}] by [{depth}, {columns}]")
+    teams = threads if count % threads == 0 or count > 3 * threads else 1  # Each team takes whole matrices.
+    runs, result = teams * (round_up(rows) + columns), a.new_empty(*stack, rows, columns)
+    scratch, b_shape = _strips(runs, depth), (columns, depth) if b_by_rows else (depth, columns)
+    tensors = pointer(a, *a.shape), pointer(b, *stack, *b_shape), pointer(result, *result.shape)
+    sizes = teams, count, rows, columns, depth
+    run("int16_multiply", *tensors, at_strips(scratch, runs, depth), *sizes, a_by_rows, b_by_rows, symmetric)
+    return result
+
+
+def by_weight(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x` [n, in] times the transpose of an fp32 or bf16 `weight` [out, in], of which no copy is made."""
+    by_rows, (runs, depth) = weight.stride(1) == 1, weight.shape
+    if x.shape[1] != depth or runs % 32:
+        raise ValueError(f"an int16 product cannot take {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
+    stored = (weight if by_rows else weight.T).contiguous()
+    strips, result = pack_rows(x, as_columns=True), x.new_empty(len(x), runs)
+    factors = at_strips(strips, len(x), depth), array(stored, *stored.shape), by_rows
+    run("int16_by_weight", *factors, pointer(result, len(x), runs), len(x), runs, depth)
     return result
 
 
 def pack_rows(matrix: Tensor, as_columns: bool = False) -> Tensor:
-    return _pack("int16_rows", matrix, len(matrix), matrix.shape[1], as_columns)
+    if matrix.shape[1] % 32:
+        raise ValueError(f"an int16 product needs rows that are multiples of 32, not {tuple(matrix.shape)}")
+    matrix, strips = matrix.contiguous(), _strips(*matrix.shape)
+    run("int16_rows", pointer(matrix, *matrix.shape), at_strips(strips, *matrix.shape), *matrix.shape, as_columns)
+    return strips
 
 
 def at_strips(strips: Tensor, runs: int, depth: int) -> ctypes.c_void_p:
     return pointer(strips, *_shape(runs, depth), dtype=torch.int32)
 
 
-def _pack_columns(matrix: Tensor) -> Tensor:
-    return _pack("int16_columns", matrix, matrix.shape[1], len(matrix))
-
-
-def _pack(kernel: str, matrix: Tensor, runs: int, depth: int, *options: bool) -> Tensor:
-    if matrix.shape[1] % 32:
-        raise ValueError(f"an int16 product needs rows that are multiples of 32, not {tuple(matrix.shape)}")
-    matrix, strips = matrix.contiguous(), matrix.new_empty(_shape(runs, depth), dtype=torch.int32)
-    run(kernel, pointer(matrix, *matrix.shape), at_strips(strips, runs, depth), *matrix.shape, *options)
-    return strips
+def _strips(runs: int, depth: int) -> Tensor:
+    return torch.empty(_shape(runs, depth), dtype=torch.int32, device="cpu")
 
 
 def _shape(runs: int, depth: int) -> tuple[int, int, int]:

@@ -63,6 +63,12 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+def stacked_product(a: Tensor, b: Tensor, symmetric: bool) -> Tensor:
+    """Return the products of two stacks of matrices, for Muon."""
+    in_int16 = a.dtype == torch.float32 and int16.takes(a) and int16.takes(b)
+    return int16.multiply(a, b, symmetric) if in_int16 else a @ b
+
+
 def weight_gradient(d_out: Tensor, x: Tensor) -> Tensor:
     """Return `d_out` [rows, out] transposed, times `x` [rows, in]."""
     (rows, width), out = x.shape, d_out.shape[1]
@@ -79,7 +85,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
         weight = _join([part.to(x.dtype) for part in weights]).contiguous()
-        ctx.sizes, ctx.in_int16 = [len(part) for part in weights], int16.takes(weight) and x.numel() > 0
+        ctx.sizes = [len(part) for part in weights]
+        ctx.in_int16 = x.dtype == torch.float32 and int16.takes(weight) and x.numel() > 0
         times = int16.multiply if ctx.in_int16 else _times
         # Frozen weights are joined again on the way back: keeping the copy could double a LoRA run's memory.
         ctx.save_for_backward(*((x, weight) if any(ctx.needs_input_grad[1:]) else (None, *weights)))

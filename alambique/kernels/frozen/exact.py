@@ -1,6 +1,7 @@
 """Multiply by a weight that stays in its stored dtype.
 
 In fp32 on a CPU, a 16-bit weight is widened a tile at a time, so the wide copy lives in cache and never in memory.
+Under `int16_products` the same holds for its integers.
 """
 
 import threading
@@ -10,6 +11,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from alambique.kernels.fast import int16
+from alambique.kernels.fast.kernels import DTYPES
 from alambique.kernels.fast.products import has_onednn
 
 TILE_ELEMENTS = 5 << 18  # 5 MB in fp32: within the L3 cache, yet enough work to pay for a call
@@ -28,6 +31,8 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     x = x.to(dtype)
     if dtype != torch.float32:
         return (x @ weight.to(dtype).T).float()
+    if len(x) > FEW_ROWS and weight.dtype in DTYPES and int16.takes(weight):
+        return int16.by_weight(x, weight)
     if weight.dtype == dtype:
         return fp32_product(x, weight)
     if weight.is_contiguous():

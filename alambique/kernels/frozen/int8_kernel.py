@@ -8,6 +8,7 @@ inputs has a scale of its own. With AVX-512 VNNI the same integers are summed in
 
 import ctypes
 import mmap
+import os
 from functools import cache
 
 import torch
@@ -26,7 +27,8 @@ INPUT_BYTES = TALL * (BLOCK + 8)
 
 def beats_onednn() -> bool:
     """Say whether our kernel uses this CPU's widest 8-bit instructions. oneDNN also has AMX and 256-bit VNNI."""
-    plain_avx2 = vector_width() == "AVX2" and not cpu_has("avx_vnni")
+    may_use_vnni = cpu_has("avx_vnni") and os.environ.get("ONEDNN_MAX_CPU_ISA") != "AVX2"
+    plain_avx2 = vector_width() == "AVX2" and not may_use_vnni
     vnni_without_amx = vector_width() == "AVX512" and cpu_has("avx512_vnni") and not cpu_has("amx_int8")
     return (plain_avx2 or vnni_without_amx) and kernels_in_use()
 

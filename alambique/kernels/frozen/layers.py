@@ -12,14 +12,14 @@ from alambique.kernels.frozen.int8_kernel import KernelMatrix, TransposedMatrix,
 from alambique.kernels.frozen.pages import release_pages
 from alambique.kernels.frozen.sparse import without_faint_columns
 
-ONE_COPY_FROM = 10**9  # From this many parameters, memory matters more than the speed of the backward pass.
-
 Packed = Int8Matrix | KernelMatrix | TransposedMatrix
 
 
-def keeps_one_copy(parameters: int) -> bool:
-    """Say whether an int8 model of this size trains from a single packed copy of its weights."""
-    return parameters >= ONE_COPY_FROM and beats_onednn()
+def keep_one_copy(model: nn.Module) -> None:
+    """Have an int8 model train from a single packed copy of its weights, which makes its backward pass slower."""
+    for layer in model.modules():
+        if isinstance(layer, Projection) and layer.int8:
+            layer.int8.one_copy = True
 
 
 class Projection(nn.Module):
@@ -70,19 +70,19 @@ class Projection(nn.Module):
 class Int8Weights:
     """Holds the packed weights of a model's int8 layers.
 
-    Training packs a second copy for the backward pass, unless the model is large and our own kernel runs. A direction
+    Training packs a second copy for the backward pass, unless `one_copy` is set and our own kernel runs. A direction
     is packed all at once: packed layer by layer among a step's activations, the heap fragments.
     """
 
-    def __init__(self, layers: list[Projection], parameters: int) -> None:
-        self.layers, self.parameters = layers, parameters
+    def __init__(self, layers: list[Projection]) -> None:
+        self.layers, self.one_copy = layers, False
         self.packed: dict[bool, dict[Projection, Packed]] = {}
 
     def pack(self, backward: bool) -> None:
         if backward in self.packed:
             return
         kind = KernelMatrix if beats_onednn() else Int8Matrix
-        shared = self.packed[False] if backward and keeps_one_copy(self.parameters) else {}
+        shared = self.packed[False] if backward and self.one_copy else {}
         packed: dict[Projection, Packed] = {}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for layer in self.layers:
