@@ -47,8 +47,8 @@ def main() -> None:
     }
     is_object = task.kind == "json" and isinstance(json.loads(answers[0]), dict)
     shape = {"labels": answers} if task.kind == "label" else {"schema": {"type": "object" if is_object else "array"}}
-    taught = task.grade([said[row.prompt.text] for row in rows], rows).score()
-    print(f"teacher: {taught} on the training file", flush=True)
+    taught = task.grade([said[row.prompt.text] for row in rows], rows)
+    print(f"teacher: {taught.score()} on the training file, {taught.right.mean():.1%} wholly right", flush=True)
     jobs = [*(("chosen", count) for count in options.chosen), *(("random", count) for count in options.random)]
     for way, count in jobs:
         texts = list(said)[: count or None] if way == "random" else list(said)
@@ -61,7 +61,7 @@ def main() -> None:
             )  # fmt: skip
             found = load(result["release"]).predict([row.prompt.text for row in test])
         grades = task.grade([answer_text(each.value) for each in found], test)
-        print(f"{way}: {len(server.requests):,} requests, {grades.score()}", flush=True)
+        print(f"{way}: {len(server.requests):,} requests, {grades.score()}, {grades.right.mean():.1%} wholly right")
 
 
 if __name__ == "__main__":

@@ -2,11 +2,9 @@
 
 import math
 import os
-import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from alambique.api.arguments import Location
@@ -64,15 +62,13 @@ class Model:
         The confidence is the model's probability of the whole answer. It is 0 if the prompt is too long or the answer
         was cut off, so that a threshold passes such rows on.
         """
-        from alambique.backends.answerers import Question
-        from alambique.task.prompts import Prompt
+        from alambique.students.asking import replies_to, takes_bare_prompts
 
         texts = _texts(prompts)
         if max_tokens < 1:
             raise InputError("max_tokens must be at least 1.")
-        questions = [Question(Prompt((("user", unicodedata.normalize("NFC", t)),), self._is_bare)) for t in texts]
-        replies = [reply for _, reply in sorted(self._answerer.answer(questions, max_tokens), key=itemgetter(0))]
-        return [Answer(reply.text, (reply.confidence or 0.0) if reply.ended else 0.0) for reply in replies]
+        replies = replies_to(self._answerer, texts, takes_bare_prompts(self._model), max_tokens)
+        return [Answer(reply.text, confidence) for reply, confidence in replies]
 
     @showing_messages()
     def predict(self, inputs: Iterable[str]) -> "list[Prediction]":
@@ -109,13 +105,6 @@ class Model:
         from alambique.backends.answerers import local_answerer
 
         return local_answerer(self._model, self._device)
-
-    @cached_property
-    def _is_bare(self) -> bool:
-        from alambique.models.prompting import prompting_of
-
-        prompting = None if self._model.decides or self._model.reads_fields else prompting_of(self._model)
-        return prompting is None or (prompting.form != "chat" and not prompting.suffix)
 
     @cached_property
     def _decider(self) -> "Decider":

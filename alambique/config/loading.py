@@ -2,11 +2,12 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 from pydantic import ValidationError
 
+from alambique.config.contest import PREFIX, Contest, ContestRecipe
 from alambique.config.exams import Suite
 from alambique.config.locations import anchored
 from alambique.config.overrides import Overrides, apply, unknown_key
@@ -16,6 +17,8 @@ from alambique.errors import InputError
 from alambique.files import check_format
 
 MAX_RECIPE_BYTES = 1 << 20
+
+Checked = TypeVar("Checked", bound=Section)
 
 
 def read_table(path: Path, root: Path | None = None, needs_format: bool = True) -> dict[str, Any]:
@@ -45,17 +48,23 @@ def read_table(path: Path, root: Path | None = None, needs_format: bool = True) 
 
 def build_recipe(table: dict[str, Any], overrides: Overrides, origin: str) -> Recipe:
     """Check `table` with `overrides` on top. `origin` names the recipe in errors."""
-    try:
-        return Recipe.model_validate(anchored(apply(table, overrides), Path()))
-    except ValidationError as error:
-        raise InputError(f"{origin}: {_describe(error, Recipe)}") from error
+    return _checked(Recipe, anchored(apply(table, overrides), Path()), origin)
 
 
 def build_suite(table: dict[str, Any], origin: str) -> Suite:
+    return _checked(Suite, table, origin)
+
+
+def build_contest(table: dict[str, Any], overrides: Overrides) -> Contest:
+    own = {key: value for key, value in overrides.items() if key.startswith(PREFIX)}
+    return _checked(ContestRecipe, apply(table, own), "--set").contest
+
+
+def _checked(schema: type[Checked], table: dict[str, Any], origin: str) -> Checked:
     try:
-        return Suite.model_validate(table)
+        return schema.model_validate(table)
     except ValidationError as error:
-        raise InputError(f"{origin}: {_describe(error, Suite)}") from error
+        raise InputError(f"{origin}: {_describe(error, schema)}") from error
 
 
 def _describe(error: ValidationError, schema: type[Section]) -> str:

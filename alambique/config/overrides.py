@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
+from alambique.config.contest import PREFIX, ContestRecipe
 from alambique.config.schema import SHAPE_KEYS, Recipe
 from alambique.config.values import Role, joined_columns
 from alambique.errors import InputError
@@ -51,7 +52,7 @@ def unknown_key(key: str, schema: type[BaseModel] = Recipe) -> str:
     nearest = [name for name in _keys(schema) if name.endswith(f".{leaf}")] or difflib.get_close_matches(
         key, known, 1, 0.5
     )
-    page = "recipes" if schema is Recipe else "evaluation"
+    page = "recipes" if schema is Recipe else "distillation" if schema is ContestRecipe else "evaluation"
     return f"unknown key {key}. " + (f"Did you mean {nearest[0]}?" if nearest else f"docs/{page}.md lists the keys.")
 
 
@@ -65,9 +66,10 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         del parts[2]
     elif len(parts) == 3 and parts[0] == "gates":
         del parts[1]
-    annotation = _keys(Recipe).get(".".join(parts))
+    annotation = (_keys(Recipe) | _keys(ContestRecipe)).get(".".join(parts))
     if annotation is None:
-        raise InputError(f"--set: {unknown_key('.'.join(parts))}")
+        schema = ContestRecipe if key.startswith(PREFIX) else Recipe
+        raise InputError(f"--set: {unknown_key('.'.join(parts), schema)}")
     if key in ("lora.targets", "train.trackers") and not text.startswith("["):
         return key, [name.strip() for name in text.split(",")]
     if str in _types(annotation) and not text.startswith(("[", '"', "'")):

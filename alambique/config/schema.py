@@ -210,6 +210,7 @@ class Fields(Section):
     dropout: Annotated[float, Field(ge=0, lt=0.6)] = 0.2
     batch_words: Size = 500
     rows: Count = 100_000
+    unanswered_rows: Whole = 100_000
     swapped_rows: Annotated[Whole, Field(le=10**6)] = 0
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +24,7 @@ from alambique.decide.rows import (
 from alambique.errors import InputError
 from alambique.formatting import counted
 from alambique.runs.folder import RunFolder
+from alambique.task.split import Drawing
 
 VALID_FILE = "decisions.jsonl"  # in a run's inputs
 FEWEST_TO_SPLIT = 100
@@ -51,10 +52,12 @@ def prepare(
     valid_tokens: int,
     longer: str,
     one_answer: bool = False,
+    stored: Sequence[Row] | None = None,
 ) -> Dataset:
     """Return a run's rows. `layouts` has the model's first and then any teacher's, by what to call them.
 
-    `longer` is the advice for rows that are too long. `one_answer` is the recipe key of that name.
+    `longer` is the advice for rows that are too long. `one_answer` is the recipe key of that name. A run that is
+    resumed gives the validation rows that it `stored`, so that none is drawn again.
     """
     layout = next(iter(layouts.values()))
     sets: Sets = {}
@@ -81,7 +84,12 @@ def prepare(
         if covered or name in valid:
             continue
         distinct = [row for _, row in sorted({digest(row): row for row in rows}.items())]
-        if spared := first_rows(_spare(distinct, KEPT_OF_A_LABEL if options else 0), layout, valid_tokens):
+        if stored is None:
+            spared = _spare(distinct, KEPT_OF_A_LABEL if options else 0, layout, valid_tokens)
+        else:
+            before = set(map(digest, stored))
+            spared = [row for row in distinct if digest(row) in before]
+        if spared:
             valid[name] = spared
             reserved |= set(map(digest, spared))
     for name, rows in list(sets.items()):
@@ -134,17 +142,23 @@ def _digest(row: Row, same_options: bool) -> bytes:
     return hashlib.sha256(json.dumps(asked).encode()).digest()
 
 
-def _spare(rows: list[Row], kept: int) -> list[Row]:
-    """Return the first few rows, as long as training keeps `kept` of each answer."""
+def _spare(rows: list[Row], kept: int, layout: Layout, tokens: int) -> list[Row]:
+    """Return the first few rows with their near-copies, as long as training keeps `kept` of each answer."""
     if len(rows) < FEWEST_TO_SPLIT:
         return []
-    left = Counter(row.right[0] for row in rows)
-    spared = []
-    for row in rows[: int(VALID_SHARE * len(rows))]:
-        if left[row.right[0]] > kept:
-            left[row.right[0]] -= 1
-            spared.append(row)
-    return spared
+    left, sparable = Counter(row.right[0] for row in rows), []
+    for at, row in enumerate(rows):
+        left[row.right[0]] -= 1
+        sparable += [at] * (left[row.right[0]] >= kept)
+    drawing, count = Drawing([row.state or row.question for row in rows]), int(VALID_SHARE * len(rows))
+    members, may_go, spared = defaultdict(list), set(sparable), list[int]()
+    for at, group in enumerate(drawing.groups):
+        members[group].append(at)
+    for at in drawing.draw(sparable, count):
+        if len(spared) < count and tokens > 0 and may_go.issuperset(copies := members[drawing.groups[at]]):
+            spared += copies
+            tokens -= sum(own_tokens(layout, rows[copy]) for copy in copies)
+    return [rows[at] for at in sorted(spared)]
 
 
 def first_rows(rows: list[Row], layout: Layout, tokens: int) -> list[Row]:
@@ -192,9 +206,12 @@ def _describe(name: str, rows: list[Row], spared: int, layout: Layout) -> None:
         )
 
 
+def held_out_rows(run: RunFolder) -> list[Row]:
+    return read_decisions(str(run.inputs / VALID_FILE), join_labels=False) if run.summary().get("held_out") else []
+
+
 def trained_states(run: RunFolder, corpus: Corpus) -> Iterator[str]:
     """Return the texts of a source's rows that were not held out for validation, for the leak check."""
-    valid = read_decisions(str(run.inputs / VALID_FILE)) if run.summary().get("held_out") else []
-    held_out = {row.state or row.question for row in valid}
+    held_out = {row.state or row.question for row in held_out_rows(run)}
     texts = (row.state or row.question for row in read_corpus(corpus))
     return (text for text in texts if text not in held_out)

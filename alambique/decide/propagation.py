@@ -54,6 +54,11 @@ def propagate(vectors: Tensor, seeds: Tensor, centres: Tensor) -> Tensor:
     known = seeds != UNKNOWN
     first = (LABEL_SCALE * vectors @ torch.nn.functional.normalize(centres).T).softmax(1)
     first[known] = torch.nn.functional.one_hot(seeds[known], len(centres)).float()
+    return spread_votes(vectors, first, known, NEIGHBOURS_SHARE)
+
+
+def spread_votes(vectors: Tensor, first: Tensor, known: Tensor, share: float) -> Tensor:
+    """Return the votes [rows, labels] once each row that is not `known` has taken this `share` from its neighbours."""
     neighbours, weights = _nearest(vectors)
     # Each link counts at both of its ends.
     totals = weights.sum(1).index_add(0, neighbours.flatten(), weights.flatten())[:, None]
@@ -62,7 +67,7 @@ def propagate(vectors: Tensor, seeds: Tensor, centres: Tensor) -> Tensor:
         heard = torch.zeros_like(votes)
         for neighbour, weight in zip(neighbours.T, weights.T[..., None], strict=True):
             heard.addcmul_(weight, votes[neighbour]).index_add_(0, neighbour, weight * votes)
-        votes = torch.where(known[:, None], first, first.lerp(heard / totals, NEIGHBOURS_SHARE))
+        votes = torch.where(known[:, None], first, first.lerp(heard / totals, share))
     return votes
 
 

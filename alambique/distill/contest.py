@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from alambique.config.contest import PREFIX
 from alambique.config.overrides import from_flags
 from alambique.distill.answering import answer_rows
 from alambique.distill.job import Job
@@ -32,7 +33,7 @@ from alambique.task.example import Example
 from alambique.task.metrics import in_words
 
 FEWEST_MINUTES = 0.1
-BYTES_A_SECOND, FEWEST_BYTES = 60_000, 8_000_000
+BYTES_A_SECOND, FEWEST_BYTES, SMALLEST_SHARE = 60_000, 8_000_000, 0.1
 SCORING_SHARE = 0.03  # A slow student answers dev rows for this share of the minutes.
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def request_for(candidate: Candidate, train: Path, dev: Path, wishes: Wishes) ->
 
 
 def _for_recipes(overrides: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in overrides.items() if key not in ("data.blank", "data.join_labels")}
+    for_job = "data.blank", "data.join_labels", PREFIX
+    return {key: value for key, value in overrides.items() if not key.startswith(for_job)}
 
 
 def announce(command: str, argument: object, **flags: Any) -> None:
@@ -80,8 +82,9 @@ def announce(command: str, argument: object, **flags: Any) -> None:
 
 
 def sample_rows(job: Job, minutes: float) -> None:
-    """Write a sample of the training rows, if there are more than a student could read in these minutes."""
-    share = max(60 * minutes * BYTES_A_SECOND, FEWEST_BYTES) / job.train.stat().st_size
+    """Write a sample of the training rows, if there are more than a student could read in the time that is left."""
+    left = max(1 - job.seconds / (60 * minutes), SMALLEST_SHARE)
+    share = left * max(60 * minutes * BYTES_A_SECOND, FEWEST_BYTES) / job.train.stat().st_size
     job.sample.unlink(missing_ok=True)
     if share < 1:
         draw = random.Random(0)
@@ -107,8 +110,12 @@ def hold_contest(job: Job, brief: Brief, dev: Sequence[Example]) -> Standing:
 def best_of(standings: Sequence[Standing], dev_rows: int) -> Standing:
     """Return the winner. Of two that tie the smaller wins, unless the dev rows are too few to tell."""
     scored = [each for each in standings if each.score is not None and each.candidate.competes]
-    best, *larger = sorted(scored, key=lambda each: each.parameters)
+    # A student of more rows is nearly always the better, so its teacher stays only if dev clearly favours that.
+    floors = {Path(each.candidate.teacher or "").name: (each.score or 0.0) + 0.5 / dev_rows**0.5 for each in scored}
+    scored = [each for each in scored if (each.score or 0.0) > floors.get(each.candidate.name, -1)]
+    # Where dev cannot tell, the later one has the benefit of the doubt, since the rows are why it was proposed.
     benefit = 1.01 / dev_rows if dev_rows < TELLING_DEV_ROWS else 0
+    best, *larger = scored if benefit else sorted(scored, key=lambda each: each.parameters)
     for each in larger:
         if repays_its_size(((each.score or 0.0) + benefit, each.loss), (best.score or 0.0, best.loss)):
             best = each

@@ -10,16 +10,13 @@ from pathlib import Path
 from alambique.data.files.data_file import DataFile
 from alambique.data.rows.labels import match_label
 from alambique.data.rows.source import Row
-from alambique.distill.few_rows import apart_from
 from alambique.distill.rows import OWN, Rows
 from alambique.formatting import counted, first_few
 from alambique.task.example import Example
 from alambique.task.fields import parse_structure
 from alambique.task.prompts import Prompt
-from alambique.task.spec import AnswerShape
-from alambique.task.split import Split
-
-_WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z])")
+from alambique.task.spec import AnswerShape, in_plain_words
+from alambique.task.split import Split, apart_from
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +63,7 @@ def named_rows(shape: AnswerShape | None) -> list[Example]:
     """Return a written row for each label's name and description, so that a student knows a label that no row has."""
     if not shape:
         return []
-    named = [(" ".join(_WORD_BREAK.split(label)).strip().lower(), label) for label in shape.labels]
+    named = [(in_plain_words(label), label) for label in shape.labels]
     pairs = [*named, *((text, label) for label, text in shape.descriptions.items())]
     file = DataFile(Path("--labels"), "--labels")
     return [

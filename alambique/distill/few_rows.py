@@ -5,24 +5,16 @@ from math import ceil
 
 from alambique.files import fingerprint
 from alambique.task.example import Example
-from alambique.task.split import FEWEST_ROWS, Split, held_out_size, near_copy_groups, split_examples
+from alambique.task.split import FEWEST_ROWS, Drawing, Split, apart_from, held_out_size, split_examples
 
 FEW_ROWS = 200  # From here on, the usual split holds out as many.
 TEST_SHARE, DEV_SHARE = 0.4, 0.3  # Written rows do the training, and the other real ones show the teacher their style.
 
 
-def apart_from(held: Sequence[Example], rows: Sequence[Example]) -> list[Example]:
-    """Return the rows that are no near-copy of a `held` one."""
-    groups = near_copy_groups([row.prompt.text for row in (*rows, *held)] if rows else [])
-    taken = set(groups[len(rows) :])
-    return [row for row, group in zip(rows, groups, strict=False) if group not in taken]
-
-
 def split_few(real: Sequence[Example], valid: Sequence[Example], testable: Sequence[Example] | None = None) -> Split:
     """Hold out most of the real rows. Any side may be empty, until `with_written` fills it."""
     rows = sorted(apart_from(valid, real), key=lambda row: fingerprint(row.prompt.text))
-    groups = near_copy_groups([row.prompt.text for row in rows])
-    distinct = list(dict(zip(groups, rows, strict=True)).values())
+    distinct = [rows[at] for at in Drawing([row.prompt.text for row in rows]).draw(range(len(rows)), len(rows), True)]
     allowed = set(map(id, real if testable is None else testable))
     taught = [row for row in distinct if row.origin == "teacher"]
     own = [row for row in distinct if row.origin != "teacher" and id(row) in allowed]

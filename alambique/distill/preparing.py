@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 
 from alambique.distill.declared import with_named_rows
-from alambique.distill.few_rows import apart_from
 from alambique.distill.job import Job
 from alambique.distill.records import RowsRecord
 from alambique.distill.rows import Rows, scored_on
@@ -18,6 +17,7 @@ from alambique.task.example import Example
 from alambique.task.files import write_examples
 from alambique.task.frame import Frame, learn_frame
 from alambique.task.spec import AnswerShape
+from alambique.task.split import apart_from
 from alambique.teacher.labelling import TeacherOptions, open_labeller
 
 log = logging.getLogger(__name__)

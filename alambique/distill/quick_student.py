@@ -34,7 +34,7 @@ from alambique.task.example import Example
 from alambique.task.frame import Frame
 from alambique.task.prompts import Prompt
 from alambique.teacher.choosing import Predict
-from alambique.teacher.prompt import input_of
+from alambique.teacher.shots import input_of
 
 ENCODED_CHARS = 600  # The start of a text says enough to rank it, and the whole pool goes through the encoder.
 LINEAR_SECONDS = 2

@@ -68,7 +68,7 @@ def _is_listed(judged: Judged) -> bool:
 
 def _cross_validated(rows: Sequence[Example], folds: int, seconds: float) -> Iterator[Judged]:
     """Judge each row by a model that saw neither it nor a near-copy, which may repeat its mistake."""
-    whole = prepare(rows, rows[:1])
+    whole = prepare(rows, rows[:1], keeps_all=True)
     groups = near_copy_groups([row.prompt.text for row in rows])
     for fold in range(folds):
         held = [at for at, group in enumerate(groups) if group % folds == fold]

@@ -106,6 +106,7 @@ def _flags(options: Options) -> dict[str, Any]:
 
 def _check_early(options: Options, rows: Rows, out: Path) -> None:
     """Refuse now what would otherwise fail only after the teacher has been paid."""
+    _ = options.wishes.contest
     limit = options.teacher and options.teacher.max_requests
     if limit and limit + len(rows.answered) + len(rows.earlier_train) < FEWEST_ROWS:
         raise InputError(f"--max-requests is {limit}, and a student needs at least {FEWEST_ROWS} answers. Raise it.")

@@ -10,10 +10,9 @@ from alambique.task.calls import is_from_serve
 from alambique.task.conflicts import row_key, with_one_answer
 from alambique.task.example import Example
 from alambique.task.fields import parse_structure
-from alambique.task.split import DEV_SHARE, MOST_ROWS, TEST_SHARE, Split, near_copy_groups, rank_of
+from alambique.task.split import DEV_SHARE, MOST_ROWS, TEST_SHARE, Drawing, Split, rank_of
 
 SIDES = ("train", "dev", "test")
-LARGEST_HELD_OUT_GROUP = 10
 
 log = logging.getLogger(__name__)
 
@@ -54,31 +53,23 @@ def _value(row: Example) -> object:
 def _place(sides: dict[str, list[Example]], wanted: set[str], testable: set[str]) -> dict[str, list[Example]]:
     """Move the new rows to their sides, and return them by side, with those that were left out."""
     new = sorted(sides.pop("new"), key=rank_of)
-    numbers = iter(near_copy_groups([row.prompt.text for rows in (*sides.values(), new) for row in rows]))
-    taken = {side: {next(numbers) for _ in rows} for side, rows in sides.items()}
-    grouped = list(zip(new, numbers, strict=True))
-    sizes, placed = Counter(group for _, group in grouped), dict[int, str]()
+    drawing = Drawing([row.prompt.text for row in (*new, *sides["dev"], *sides["test"], *sides["train"])])
+    groups, placed = drawing.groups, dict[int, str]()
+    drawing.take(range(len(new), len(groups)))
 
-    def hold_out(side: str, rows: Sequence[tuple[Example, int]], share: float) -> None:
-        room = min(int(share * len(rows)), MOST_ROWS - len(sides[side])) if share < 1 else len(rows)
-        for row, group in rows:
-            if room > 0 and not any(group in groups for groups in taken.values()):
-                placed[id(row)], room = side, room - 1
-                taken[side].add(group)
+    def hold_out(side: str, places: Sequence[int], share: float) -> None:
+        room = min(int(share * len(places)), MOST_ROWS - len(sides[side])) if share < 1 else len(places)
+        placed.update(dict.fromkeys(drawing.draw(places, room, any_size=share == 1), side))
 
-    fair = [
-        (row, group)
-        for row, group in grouped
-        if not (is_picked(row) or row.origin == "written" or row_key(row) in wanted)
-        and sizes[group] <= LARGEST_HELD_OUT_GROUP
-    ]
-    hold_out("test", [pair for pair in grouped if row_key(pair[0]) in wanted], 1)
-    hold_out("test", [pair for pair in fair if row_key(pair[0]) in testable], TEST_SHARE)
+    keys = list(map(row_key, new))
+    fair = [at for at, row in enumerate(new) if not (is_picked(row) or row.origin == "written" or keys[at] in wanted)]
+    hold_out("test", [at for at, key in enumerate(keys) if key in wanted], 1)
+    hold_out("test", [at for at in fair if keys[at] in testable], TEST_SHARE)
     hold_out("dev", fair[::-1], DEV_SHARE)
+    held = {*groups[len(new) : len(groups) - len(sides["train"])], *(groups[at] for at in placed)}
     found: dict[str, list[Example]] = {side: [] for side in (*SIDES, "left out")}
-    for row, group in grouped:
-        barred = group in taken["dev"] or group in taken["test"] or row_key(row) in wanted
-        found[placed.get(id(row), "left out" if barred else "train")].append(row)
+    for at, row in enumerate(new):
+        found[placed.get(at, "left out" if groups[at] in held or keys[at] in wanted else "train")].append(row)
     for side in SIDES:
         sides[side] += found[side]
     return found

@@ -14,7 +14,7 @@ from typing import Any
 from alambique.backends.answerers import decides, local_model
 from alambique.distill.conforming import conformed
 from alambique.distill.declared import named_rows
-from alambique.distill.few_rows import FEW_ROWS, apart_from, split_few, with_usual_sizes, with_written
+from alambique.distill.few_rows import FEW_ROWS, split_few, with_usual_sizes, with_written
 from alambique.distill.quick_student import QuickStudent
 from alambique.distill.records import TeacherRecord
 from alambique.distill.rows import FEWEST_ROWS, Rows, scored_on
@@ -27,10 +27,11 @@ from alambique.students.protocol import Wishes
 from alambique.task.conflicts import row_key, with_fixes
 from alambique.task.example import Example
 from alambique.task.frame import Frame
-from alambique.task.split import Split
+from alambique.task.split import Split, apart_from
+from alambique.teacher.checking import CHECK_SHARE, CHECKED_EXAMPLES, check_teacher
 from alambique.teacher.choosing import CANDIDATES, choose_rows
 from alambique.teacher.labeller import NOT_ASKED, Labeller
-from alambique.teacher.labelling import CHECK_SHARE, CHECKED_EXAMPLES, check_teacher, label_rows, say_cost
+from alambique.teacher.labelling import label_rows, say_cost
 from alambique.teacher.provenance import teacher_licence
 from alambique.teacher.writing import write_inputs
 
@@ -75,7 +76,7 @@ class _Teaching:
         self._given, self._earlier = frame.apply(rows.answered), rows.earlier.rows if rows.earlier else []
         self._pool = [replace(row, origin="teacher") for row in frame.apply(rows.unanswered)]
         self._unseen = _unseen(rows.valid or rows.answered, labeller)
-        shown = *labeller.prompt.shots, *(rows.valid or rows.answered)
+        shown = *labeller.prompt.shown, *(rows.valid or rows.answered)
         self._seen = set(map(_place, shown)) - set(map(_place, self._unseen))
         self._limit, self._is_asked_to_write = labeller.budget.limit, write is not None
         self._to_write = self._wanted_unasked() if write is None else write
@@ -217,7 +218,7 @@ class _Teaching:
 
 def _unseen(rows: Sequence[Example], labeller: Labeller) -> list[Example]:
     """Return the rows that the teacher was neither shown as examples nor, as far as is known, trained on."""
-    shown, teacher = set(map(row_key, labeller.prompt.shots)), labeller.teacher
+    shown, teacher = set(map(row_key, labeller.prompt.shown)), labeller.teacher
     texts = [row.prompt.text if decides(teacher) else telltale(row.prompt.text, row.answer or "") for row in rows]
     leaks = find_leaks(model, [[text] for text in texts]) if (model := local_model(teacher)) else [None] * len(rows)
     seen = [leak and leak["items"] for leak in leaks]

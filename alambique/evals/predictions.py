@@ -1,20 +1,18 @@
 """Keep what a model answered to each item, so that its errors can be counted by kind and read one by one."""
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from alambique.data.files.writing import check_rows_file, write_rows
-from alambique.task.matching import first_json
+from alambique.task.metrics import values_of
 
 OWN_COLUMNS = ("input", "expected", "got", "correct")
 SHOWN = 10  # This many confusions and wrong rows go into a result.
 SHOWN_CHARS = 300
 MAX_FIELDS = 100
-MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -47,37 +45,16 @@ def _by_field(predictions: Sequence[Prediction]) -> tuple[dict[str, float], Coun
     """Score each field on the rows in which either answer has it. The items of a list count together."""
     right, rows, confusions = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
     for each in predictions:
-        wanted, got = _fields(each.expected), _fields(each.got)
-        for name in wanted | got:
-            rows[name] += 1
-            right[name] += wanted.get(name) == got.get(name)
+        wanted, got = values_of("json", each.expected), values_of("json", each.got)
+        for name in dict.fromkeys(name for name, _ in wanted + got):
             missed, added = (
-                Counter(a.get(name, [])) - Counter(b.get(name, [])) for a, b in ((wanted, got), (got, wanted))
+                ", ".join(value for field, value in extra if field == name) for extra in (wanted - got, got - wanted)
             )
+            rows[name] += 1
+            right[name] += not (missed or added)
             if missed or added:
-                confusions[f"{name}: {', '.join(missed) or 'nothing'}", f"{name}: {', '.join(added) or 'nothing'}"] += 1
+                confusions[f"{name}: {missed or 'nothing'}", f"{name}: {added or 'nothing'}"] += 1
     return {name: right[name] / count for name, count in rows.most_common(MAX_FIELDS)}, confusions
-
-
-def _fields(answer: str) -> dict[str, list[str]]:
-    found: defaultdict[str, list[str]] = defaultdict(list)
-    if isinstance(value := first_json(answer), dict | list):
-        for name, leaf in _flatten(value, "", MAX_DEPTH):
-            found[name].append(
-                json.dumps(int(leaf) if isinstance(leaf, float) and leaf.is_integer() else leaf, ensure_ascii=False)
-            )
-    return dict(found)
-
-
-def _flatten(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth and isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _flatten(inner, f"{name}.{key}" if name else key, depth - 1)
-    elif depth and isinstance(value, list):
-        for inner in value:
-            yield from _flatten(inner, f"{name}[]", depth - 1)
-    else:
-        yield name, value
 
 
 def check_predictions_file(path: Path) -> None:

@@ -16,6 +16,7 @@ from alambique.runtime.student import MAX_CHARS
 from alambique.runtime.words import word_keys
 from alambique.task.description import Task, describe_task, spelt
 from alambique.task.example import Example
+from alambique.task.grounding import ungrounded
 from alambique.task.split import split_examples
 
 SMALLEST_WINDOW = 64
@@ -31,6 +32,7 @@ class Dataset:
     dev: list[Row]
     dev_examples: list[Example]
     unanswered: list[str]
+    ungrounded: int = 0  # So many training rows were left out.
 
     @property
     def window(self) -> int:
@@ -45,8 +47,13 @@ def check_lengths(examples: Sequence[Example]) -> None:
                 raise ValueError(f"its input has {length:,} characters, and a student reads {MAX_CHARS:,}. Split it.")
 
 
-def prepare(examples: Sequence[Example], valid: Sequence[Example], plan: Plan | None = None) -> Dataset:
-    """Return the dataset. Without `valid`, some examples are held out. `plan` is a teacher's, if there is one."""
+def prepare(
+    examples: Sequence[Example], valid: Sequence[Example], plan: Plan | None = None, keeps_all: bool = False
+) -> Dataset:
+    """Return the dataset. Without `valid`, some examples are held out. `plan` is a teacher's, if there is one.
+
+    Training rows that their own input contradicts are left out, unless it `keeps_all`.
+    """
     check_lengths([*examples, *valid])
     train = [each for each in examples if each.answer is not None]
     if not train:
@@ -56,6 +63,8 @@ def prepare(examples: Sequence[Example], valid: Sequence[Example], plan: Plan | 
         split = split_examples(train)
         train, dev = [*split.train, *split.dev], split.test
     train, dev = ([replace(each, answer=spelt(task, each.answer or "")) for each in rows] for rows in (train, dev))
+    wrong = [False] * len(train) if keeps_all or task.kind != "json" else ungrounded(train)
+    train = [each for each, is_wrong in zip(train, wrong, strict=True) if not is_wrong]
     read = [(Text(each.prompt.text), task.value_of(each.answer or "")) for each in (*train, *dev)]
     learned = plan or learn_plan(read[: len(train)], task.kind)
     aligner, progress, rows = Aligner(learned), Progress(len(read), "rows aligned"), []
@@ -64,4 +73,4 @@ def prepare(examples: Sequence[Example], valid: Sequence[Example], plan: Plan | 
         progress.advance(1)
     learned = plan or with_guide(learned, [row.target for row in rows[: len(train)]])
     unanswered = [each.prompt.text for each in examples if each.answer is None]
-    return Dataset(task, learned, rows[: len(train)], rows[len(train) :], dev, unanswered)
+    return Dataset(task, learned, rows[: len(train)], rows[len(train) :], dev, unanswered, sum(wrong))

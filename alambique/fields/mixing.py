@@ -18,7 +18,8 @@ from alambique.task.metrics import Grades, answer_text
 CHUNK_ROWS = 64
 TIE = 0.002  # A setting or a part must add this much to the dev score, or the simpler choice stays.
 NOISE = 0.015
-LOSS_TIE, JOINING_TIE = 0.97, 0.997  # Or it must cut the dev loss to this share.
+LOSS_TIE = 0.97  # Or it must cut the dev loss to this share.
+JOINING_LOSS = 1.15
 OUTSIDE, CUTOFFS = (-0.7, -1.4, 0.7), (0.25, 0.3, 0.4, 0.5)
 MARGINS, PRIOR = {"tags": 10.0, "labels": 4.0}, 2.0
 TELLING_DEV_ROWS = 20  # Fewer cannot show that a smaller student is as good, so the larger is kept.
@@ -141,8 +142,8 @@ def best_mix(mixes: Sequence[Mix]) -> Mix:
     smallest, *larger = mixes
     if not larger or len(smallest.outputs.tags) < TELLING_DEV_ROWS:
         return mixes[-1]
-    # The linear part is small beside a network, and a loss shows what it adds better than a noisy score does.
-    network = larger[-1] if larger[-1].loss < JOINING_TIE * larger[0].loss else larger[0]
+    # The linear part is small beside a network, and helps on fresh rows more often than the dev rows can show.
+    network = larger[-1] if larger[-1].loss < JOINING_LOSS * larger[0].loss else larger[0]
     return network if repays_its_size((network.score, network.loss), (smallest.score, smallest.loss)) else smallest
 
 

@@ -10,6 +10,7 @@ from alambique.fields.locating import Text, best_spelling
 from alambique.fields.targets import ABSENT, as_items, flat_item, is_empty, label_text, opening, spans_of_item
 from alambique.runtime.plan import COPY, MISSING, LabelHead, Node, Plan, Tag
 from alambique.runtime.spelling import Spelling
+from alambique.task.schemas import key_order
 
 ALWAYS_A_SPAN, SOMETIMES_A_SPAN = 0.97, 0.25  # These shares of a field's values stand in the input.
 FEW_LABELS = 12  # A field with so few values, each seen often, is a label even where the input spells it.
@@ -63,7 +64,7 @@ class _Planner:
         head = None if empty is None else self._head(name or "answer", [empty, COPY], optional=True)
         keys = {
             key: self.node([(text, value.get(key, ABSENT)) for text, value in objects], f"{name}.{key}".lstrip("."))
-            for key in _key_order([tuple(value) for _, value in objects])
+            for key in _commonest_keys([tuple(value) for _, value in objects])
         }
         return Node("object", keys, head=head, empty=empty)
 
@@ -86,7 +87,7 @@ class _Planner:
     def items(self, column: Column, name: str, may_point: bool) -> Node:
         lists = [(text, as_items(value)) for text, value in column]
         sample = [(text, flat_item(item)) for text, items in lists[:LOCATED_ROWS] for item in items]
-        paths = _key_order([tuple(item) for _, item in sample])
+        paths = _commonest_keys([tuple(item) for _, item in sample])
         spellings: dict[tuple[str, ...], Spelling] = {}
         for path in paths if may_point else ():
             spelling, share = best_spelling(
@@ -161,13 +162,7 @@ def _habits(column: Column) -> list[str]:
     return [habit for habit, kept in habits.items() if kept]
 
 
-def _key_order(orders: Sequence[tuple[Any, ...]]) -> list[Any]:
+def _commonest_keys(orders: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Return the commonest keys, in an order that suits each object."""
     common = dict(Counter(key for order in orders for key in order).most_common(MAX_KEYS))
-    keys: list[Any] = []
-    for order in sorted(dict.fromkeys(orders), key=len, reverse=True):
-        kept = [key for key in order if key in common]
-        for place, key in enumerate(kept):
-            if key not in keys:
-                keys.insert(keys.index(kept[place - 1]) + 1 if place else 0, key)
-    return keys
+    return key_order([key for key in order if key in common] for order in dict.fromkeys(orders))

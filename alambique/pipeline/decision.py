@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from alambique.data.rows.split import Split
 from alambique.data.tokens.tokenizer import Vocabulary
 from alambique.decide.calibration import PRESENCE
-from alambique.decide.dataset import VALID_FILE, Dataset, own_tokens, prepare
+from alambique.decide.dataset import VALID_FILE, Dataset, held_out_rows, own_tokens, prepare
+from alambique.decide.fields import Row
 from alambique.decide.model import lay_out, marked_vocabulary, special_ids, stored_layout, usable_context
 from alambique.decide.portable import Head, Layout, option_text
 from alambique.decide.rows import write_decisions
@@ -52,6 +53,7 @@ class DecisionTask:
         head = Head(recipe.decision.attention, context, *special_ids(self._vocabulary), recipe.decision.scale, PRESENCE)
         self.given_vocabulary: Vocabulary | None = self._vocabulary
         self.adds_chat, self.layout = False, Layout(self._vocabulary.backend, head)
+        self._held_out: list[Row] | None = None
         self._layouts = {"the model": self.layout}
         self._layouts |= {"the teacher": stored_layout(inputs.teacher)} if inputs.teacher else {}
 
@@ -64,6 +66,7 @@ class DecisionTask:
             self.inputs.recipe.data.valid_tokens,
             self._longer,
             self.inputs.recipe.data.one_answer,
+            self._held_out,
         )
         distill, rows = self.inputs.recipe.distill, (row for rows in dataset.training.values() for row in rows)
         if distill and not distill.teacher and not any(row.stored or len(row.answer) > 1 for row in rows):
@@ -104,6 +107,9 @@ class DecisionTask:
 
     def save_inputs(self, folder: Path) -> None:
         write_decisions((row for rows in self.dataset.valid.values() for row in rows), folder / VALID_FILE)
+
+    def restore_inputs(self, run: RunFolder) -> None:
+        self._held_out = held_out_rows(run)
 
     def row_tokens(self) -> tuple[int, int, int]:
         if not self.inputs.training:

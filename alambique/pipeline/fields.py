@@ -133,6 +133,8 @@ class FieldTask:
         labels = [f"{head.field} ({len(head.values):,})" for head in plan.heads]
         said = [f"{what}: {first_few(names)}." for what, names in (("Spans", spans), ("Labels", labels)) if names]
         log.info("%s", " ".join(json.dumps(each, ensure_ascii=False)[1:-1] for each in said))
+        if left_out := self.dataset.ungrounded:
+            log.info("Left out %s whose values should stand in the input, and do not.", counted(left_out, "answer"))
         return [{"source": self.inputs.training[0].name, "spans": spans, "labels": [head.field for head in plan.heads]}]
 
     def facts(self) -> dict[str, Any]:
@@ -140,6 +142,9 @@ class FieldTask:
 
     def save_inputs(self, folder: Path) -> None:
         """Store nothing: the plan follows from the rows, which cannot change while a run lasts."""
+
+    def restore_inputs(self, run: RunFolder) -> None:
+        """Do nothing, since nothing was stored."""
 
     def build(self, setup: "Setup") -> "FieldParts":
         from alambique.pipeline.fields_parts import FieldParts

@@ -19,6 +19,7 @@ from alambique.fields.graph import Graph
 from alambique.fields.losses import Losses, Wanted
 from alambique.fields.mixing import Mixer
 from alambique.fields.more_rows import swapped_rows, taught, unanswered_row
+from alambique.fields.neighbours import with_neighbours_votes
 from alambique.fields.network import Network
 from alambique.fields.network_graph import add_encoder, add_network
 from alambique.fields.objective import FieldLoss, network_outputs
@@ -49,6 +50,8 @@ class FieldParts:
         self._known = np.sort(keys[np.argsort(-uses, kind="stable")[: settings.features]])
         slices = dataset.plan.head_slices
         items = self._items(rows, wanted)
+        if dataset.task.kind == "label" and self._encoder and self._encoder.layers:
+            items = with_neighbours_votes(items, [not row.target.labels for row in rows])
         self._dev = self._items(dataset.dev, [Wanted.of(dataset.plan, row.target, slices) for row in dataset.dev])
         name, words = inputs.training[0].name, sum(len(row.keys) for row in rows)
         self.source = Source(items, name, settings.batch_words, recipe.train.seed)
@@ -104,7 +107,7 @@ def _training_rows(dataset: Dataset, recipe: Recipe, teacher: FieldStudent | Non
     wanted = [Wanted.of(plan, row.target, slices) for row in rows]
     if not (teacher and (distill := recipe.distill)):
         return rows, wanted
-    rows += map(unanswered_row, dataset.unanswered[:most])
+    rows += map(unanswered_row, dataset.unanswered[: recipe.fields.unanswered_rows])
     share, losses = distill.kl_weight / (distill.kl_weight + distill.ce_weight), Losses(plan)
     progress, soft = Progress(len(rows), "rows read by the teacher"), []
     for row, own in zip_longest(rows, wanted):

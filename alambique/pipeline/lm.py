@@ -94,6 +94,9 @@ class LanguageTask:
     def save_inputs(self, folder: Path) -> None:
         """Store nothing, since the split and the tokenizer are all that a language model derives."""
 
+    def restore_inputs(self, run: RunFolder) -> None:
+        """Do nothing, since nothing was stored."""
+
     def row_tokens(self) -> tuple[int, int, int]:
         return self.inputs.recipe.data.context, self.inputs.recipe.data.context, 0
 

@@ -156,6 +156,7 @@ def reopen(run: RunFolder, task: Task) -> Opened:
         )
     run.check_inputs()
     run.check_log()
+    task.restore_inputs(run)
     split, vocabulary = Split.load(run.inputs / "valid.json"), Vocabulary.load(run.inputs / "tokenizer")
     summary = {key: value for key, value in run.summary().items() if key not in ("bad_file", "error")}
     split = upgraded_split(run, split, inputs.training + inputs.validation)

@@ -80,6 +80,9 @@ class Task(Protocol):
     def save_inputs(self, folder: Path) -> None:
         """Store what this kind derives from the data once."""
 
+    def restore_inputs(self, run: RunFolder) -> None:
+        """Take up what `save_inputs` stored, before a run is resumed."""
+
     @staticmethod
     def quality(summary: Summary) -> str:
         """Put a finished run's main metric in words."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from alambique.errors import InputError
 
 FOLDER = Path(__file__).with_name("toml")
+CONTEST_FILE = Path(__file__).with_name("contest.toml")
 
 
 def descriptions() -> dict[str, str]:

@@ -9,6 +9,9 @@ from operator import itemgetter
 from pathlib import Path
 
 from alambique.backends.answerers import Answerer, Question
+from alambique.backends.reply import Reply
+from alambique.models.prompting import prompting_of
+from alambique.models.resolve import ModelRef
 from alambique.runtime.prediction import Prediction, Predictor
 from alambique.task.description import Task
 from alambique.task.example import Example
@@ -19,20 +22,28 @@ from alambique.task.prompts import Prompt
 MOST_TOKENS = 512
 
 
+def takes_bare_prompts(model: ModelRef) -> bool:
+    prompting = None if model.decides or model.reads_fields else prompting_of(model)
+    return prompting is None or (prompting.form != "chat" and not prompting.suffix)
+
+
+def replies_to(answerer: Answerer, texts: Sequence[str], bare: bool, most_tokens: int) -> list[tuple[Reply, float]]:
+    """Return the greedy reply to each text with its confidence, which is 0 if the reply was cut off."""
+    questions = [Question(Prompt((("user", unicodedata.normalize("NFC", text)),), bare)) for text in texts]
+    replies = sorted(answerer.answer(questions, most_tokens), key=itemgetter(0))
+    return [(reply, (reply.confidence or 0.0) if reply.ended else 0.0) for _, reply in replies]
+
+
 class _Asking:
     def __init__(self, answerer: Answerer, bare: bool, most_tokens: int) -> None:
         self._answerer, self._bare, self._most_tokens = answerer, bare, most_tokens
 
     def predict(self, inputs: Sequence[str]) -> list[Prediction]:
-        prompts = [Prompt((("user", unicodedata.normalize("NFC", text)),), self._bare) for text in inputs]
         found = []
-        for _, reply in sorted(
-            self._answerer.answer(list(map(Question, prompts)), self._most_tokens), key=itemgetter(0)
-        ):
+        for reply, confidence in replies_to(self._answerer, inputs, self._bare, self._most_tokens):
             if reply.refusal:
                 raise ValueError(reply.refusal)
             value = parse_structure(reply.text)
-            confidence = (reply.confidence or 0.0) if reply.ended else 0.0
             found.append(Prediction(reply.text if value is None else value, confidence))
         return found
 

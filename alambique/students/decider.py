@@ -21,8 +21,7 @@ from alambique.task.description import Task
 
 NAME = "decision"
 PARAMETERS = {"dinah-mini": 23_000_000, "dinah-multilingual": 118_000_000}
-FEW_ROWS_A_LABEL = 20  # With more, a label's name adds little to its rows.
-MOST_PASSES, FEWEST_STEPS, BATCH = 12, 200, 32
+FEWEST_STEPS, BATCH = 200, 32
 FEWEST_SECONDS = 45
 LONGEST_CHARS = 1000  # It reads 512 tokens, and refuses more.
 SPREAD_SHARE, FIRST_SHARE = 0.93, 0.25
@@ -79,13 +78,15 @@ class DecisionStudent:
             rows += len(brief.unanswered)
         # A step encodes every label once, and enough rows should share that cost.
         batch = max(BATCH, min(len({row.answer for row in brief.train}) // 2, rows // 100))
-        settings = {"train.batch": batch, "budget.steps": max(FEWEST_STEPS, math.ceil(MOST_PASSES * rows / batch))}
+        steps = math.ceil(wishes.contest.decision_passes * rows / batch)
+        settings = {"train.batch": batch, "budget.steps": max(FEWEST_STEPS, steps)}
         minutes = (seconds - self.closing_seconds) / 60 * (FIRST_SHARE if spreads and not own else 1)
         return Candidate(f"{NAME}-spread" if own else NAME, NAME, recipe, settings, minutes, base, data=data)
 
     def _is_worth_trying(self, brief: Brief, standings: Sequence[Standing], seconds: float, recipe: str) -> bool:
         labels, size = {row.answer for row in brief.train}, brief.wishes.size
-        few = len(brief.train) < FEW_ROWS_A_LABEL * len(labels) or len(brief.unanswered) > 2 * len(brief.train)
+        enough = brief.wishes.contest.decision_rows_a_label * len(labels)
+        few = len(brief.train) < enough and not any(each.candidate.teacher for each in standings)
         fits = (not size or size >= PARAMETERS[recipe]) and "" not in labels and 1 < len(labels) <= 1000
         short = all(len(row.prompt.text) <= LONGEST_CHARS for row in brief.train)
         failed = any(each.score is None for each in standings)  # An encoder could not be had.

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from alambique.config.contest import Contest
 from alambique.config.schema import Fields
 from alambique.errors import InputError
 from alambique.fields.graph import FLOAT, Graph
@@ -22,11 +23,7 @@ from alambique.task.example import Example
 TOKENS_A_WORD, ENCODER_OVERHEAD = 1.4, 1.8  # A layer costs this much more than its products.
 SPANS_COST, LABELS_COST = 6e6, 3e6  # Training on a word costs as much as encoding it with so many weights.
 FEWEST_PASSES = 3  # The encoder gets as many layers as leave time for these.
-# Deeper layers know more of the sentence and less of each word, so spans beside a few labels need even fewer.
-SPAN_LAYERS, FEW_LABELS, FEW_LABELS_LAYERS = 6, 12, 4
 FEWEST_STEPS, USUAL_STEPS, BATCH_WORDS = 150, 1500, (300, 1000)
-FEW_ROWS, MOST_SWAPS = 2000, 12_000
-NOISY = 0.8  # If the linear student scores less on labels, a network soon learns their noise.
 SMALLEST = 100_000
 
 
@@ -55,25 +52,32 @@ class Load:
     swappable: bool
     outputs: int
     linear_score: float
+    contest: Contest
 
     @staticmethod
-    def of(examples: Sequence[Example], plan: Plan, linear_score: float) -> "Load":
+    def of(examples: Sequence[Example], plan: Plan, linear_score: float, contest: Contest) -> "Load":
         sample = examples[:: 1 + len(examples) // 1000]
         words = sum(len(split_words(each.prompt.text)) for each in sample) / len(sample)
         labels, swappable = sum(len(head.values) for head in plan.heads), bool(plan.tags) and plan.root.kind != "edit"
-        return Load(len(examples), words, bool(plan.tags), labels, swappable, plan.tag_count + labels, linear_score)
+        outputs = plan.tag_count + labels
+        return Load(len(examples), words, bool(plan.tags), labels, swappable, outputs, linear_score, contest)
 
     @property
     def practice(self) -> tuple[int, int]:
-        """Return the passes to make, and the rows to add by swapping.
-
-        More would still raise the dev score, but lower that on text from elsewhere: on WNUT 17, by 7 points.
-        """
+        """Return the passes to make, and the rows to add by swapping."""
+        contest, are_few = self.contest, self.rows < self.contest.few_rows
         if not self.has_spans:
-            return 2 if self.linear_score < NOISY and self.rows > FEW_ROWS else 5, 0
-        if self.rows < FEW_ROWS:
-            return 10, min(4 * self.rows, FEW_ROWS) * self.swappable
-        return (7, min(self.rows, MOST_SWAPS)) if self.labels else (5, 0)
+            is_noisy = self.linear_score < contest.noisy and not are_few
+            return contest.noisy_passes if is_noisy else contest.label_passes, 0
+        if are_few:
+            return contest.few_rows_passes, min(4 * self.rows, contest.few_rows) * self.swappable
+        return (contest.mixed_passes, min(self.rows, contest.most_swaps)) if self.labels else (contest.span_passes, 0)
+
+    def depth(self, layers: int) -> int:
+        """Return how many of an encoder's layers are of use."""
+        contest = self.contest
+        useful = contest.few_labels_layers if 0 < self.labels <= contest.few_labels else contest.span_layers
+        return min(layers, useful) if self.has_spans else layers
 
 
 @dataclass(frozen=True)
@@ -89,11 +93,7 @@ def network_for(
     unit, whole = seconds_a_weight() * load.words_a_row, size_of(config, recipe, 10 * load.rows, load.outputs)
     layer, step = unit * whole.layer / usable_cores(), unit * (SPANS_COST if load.has_spans else LABELS_COST)
     passes, wanted_swaps = load.practice
-    depth = (
-        min(whole.layers, FEW_LABELS_LAYERS if 0 < load.labels <= FEW_LABELS else SPAN_LAYERS)
-        if load.has_spans
-        else whole.layers
-    )
+    depth = load.depth(whole.layers)
     # Two passes over more rows beat more passes over fewer, but a few layers are worth more than the last rows.
     rows = max(1, min(load.rows, recipe.rows, int(seconds / (2 * step + min(depth, 2) * layer))))
     held_out = min(1000, load.rows // 12)
@@ -111,6 +111,19 @@ def network_for(
     settings |= {"fields.batch_words": batch, "budget.tokens": math.ceil(max(tokens, FEWEST_STEPS * batch))}
     size = size_of(config, recipe.model_copy(update={"layers": layers}), 10 * load.rows, load.outputs)
     return Sized(settings, size)
+
+
+def with_unanswered(load: Load, settings: Settings, unanswered: int, spare: float) -> Settings | None:
+    """Return the keys that add unanswered rows to a network's `settings`, given `spare` times the time that it took.
+
+    Such a row goes through the encoder twice and gets half the passes, so it costs about what an answered one did.
+    """
+    own = settings.get("fields.rows", load.rows) + settings.get("fields.swapped_rows", 0)
+    if (added := min(unanswered, int(own * (spare - 1.5)))) < min(unanswered, load.rows / 2):
+        return None
+    tokens = math.ceil(settings["budget.tokens"] + load.practice[0] / 2 * added * load.words_a_row)
+    batch = int(np.clip(tokens / USUAL_STEPS, *BATCH_WORDS))
+    return {"fields.unanswered_rows": added, "fields.batch_words": batch, "budget.tokens": tokens}
 
 
 def tiny_shape(load: Load, config: dict[str, Any] | None, size: int) -> Settings:

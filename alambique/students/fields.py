@@ -1,10 +1,11 @@
-"""Propose field students: a linear one, then a network, and under --size a tiny one that the best of those teaches."""
+"""Propose field students: a linear one, a network, and then a larger one or one that the network teaches."""
 
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from alambique.config.loading import read_table
 from alambique.config.schema import Fields
@@ -16,7 +17,7 @@ from alambique.recipes.builtin import builtin_file
 from alambique.runs.folder import RunFolder
 from alambique.runtime.prediction import Predictor
 from alambique.runtime.student import MODEL_FILE
-from alambique.students.field_settings import Load, check_size, network_for, tiny_shape
+from alambique.students.field_settings import Load, check_size, network_for, tiny_shape, with_unanswered
 from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, Settings, ShippedAs, Standing, Wishes
 from alambique.task.description import Task
 
@@ -24,15 +25,8 @@ NAME = "fields"
 LINEAR, WORDS = "field-linear", "field-words"
 # These are the recipes for English and for other text.
 SMALL, LARGE = ("field-student", "field-multilingual"), ("field-large", "field-large-multilingual")
-LINEAR_SHARE, CURVE_SHARE = 0.25, 0.02  # These are shares of the minutes.
-LINEAR_SECONDS = 15  # In a job too short for a network, the linear student may take half of the time.
-SOLVED = 0.998  # More time cannot help a student that scores this on the dev rows.
-EASY, HARD = 0.97, 0.85  # These dev scores say when a larger encoder is worth trying.
-LARGE_LAYERS = 3  # It is tried only if so many of its layers fit.
 STARTING_SECONDS, SAVING_SHARE = 8, 0.06  # A network needs these beside its training.
 FEWEST_SECONDS = 10
-TEACHER_SHARE = 0.45
-GENERATOR_LEAVES = 0.25  # Where a generator will follow, it needs the rest of the time.
 
 log = logging.getLogger(__name__)
 
@@ -53,44 +47,60 @@ class FieldsStudent:
         return Candidate("network", NAME, WORDS, {})
 
     def propose(self, brief: Brief, standings: Sequence[Standing], seconds: float) -> Candidate | None:
-        wishes, total = brief.wishes, 60 * brief.wishes.minutes
+        wishes, contest, total = brief.wishes, brief.wishes.contest, 60 * brief.wishes.minutes
         own, only_teaches = [each for each in standings if each.candidate.student == NAME], wishes.format == "gguf"
         if only_teaches and (len(own) == 2 or len(own) < len(standings) or not brief.can_teach):
             return None
         if not own:
-            curve = {"fields.curve_seconds": round(CURVE_SHARE * total, 1)}
-            return Candidate("linear", NAME, LINEAR, _linear_settings(wishes) | curve, competes=not only_teaches)
-        linear, last, best = own[0], own[-1], max(each.score or 0.0 for each in own)
+            curve = {"fields.curve_seconds": round(contest.curve_share * total, 1)}
+            return Candidate(
+                "linear", NAME, LINEAR, _linear_settings(wishes, seconds) | curve, competes=not only_teaches
+            )
+        linear, last = own[0], own[-1]
         seconds -= self.closing_seconds + STARTING_SECONDS + SAVING_SHARE * total
         if only_teaches or (linear.ceiling < LOW_CEILING[brief.task.metric] and wishes.format != "onnx"):
-            seconds *= GENERATOR_LEAVES
-        is_due = (wishes.base and last is linear) or (
-            last.score is not None and not (last.candidate.competes or only_teaches)
-        )
-        is_solved = brief.dev_rows >= TELLING_DEV_ROWS and best >= min(SOLVED, linear.ceiling - 0.002)
-        if not is_due and (seconds < FEWEST_SECONDS or is_solved):
+            seconds *= contest.before_generator_share
+        plan = stored_plan(resolve(str(brief.folder / "linear")))
+        load = Load.of(brief.train, plan, linear.score or 0.0, contest)
+        if last is not linear and last.score is not None and not last.candidate.competes:
+            return self._tiny(brief, load, last, max(seconds, FEWEST_SECONDS))
+        best = max(each.score or 0.0 for each in own)
+        is_solved = brief.dev_rows >= TELLING_DEV_ROWS and best >= min(contest.solved, linear.ceiling - 0.002)
+        if (seconds < FEWEST_SECONDS or is_solved) and not (wishes.base and last is linear):
             return None
-        load = Load.of(brief.train, stored_plan(resolve(str(brief.folder / "linear"))), linear.score or 0.0)
-        seconds, language = max(seconds, FEWEST_SECONDS), 0 if brief.is_english else 1
-        is_free = not (wishes.base or wishes.size or wishes.is_offline or only_teaches)
-        # A sentence encoder is the better start for labels, and a larger, cased one for names that it never saw.
-        finds_names = last is linear and load.swappable and not load.labels and best < EASY
-        is_hard = len(own) == 2 and best < HARD and last.candidate.recipe in SMALL
-        tries_large = is_free and (finds_names or is_hard)
-        if tries_large and (
-            large := self._network(brief, load, "large-network", LARGE[language], seconds, LARGE_LAYERS)
-        ):
-            return large
+        seconds = max(seconds, FEWEST_SECONDS)
         if last is linear:
-            small = self._network(brief, load, "network", recipe_for(brief), seconds)
-            return small or self._network(brief, load, "network", WORDS, seconds)
-        return self._tiny(brief, load, last, seconds) if is_due else None
+            return self._first_network(brief, load, seconds)
+        # For spans, learning from its own guesses gained a network nothing.
+        if brief.can_teach and brief.task.kind == "label" and len(own) == 2 and last.score is not None:
+            return self._self_taught(brief, load, last, seconds)
+        is_hard = brief.dev_rows >= TELLING_DEV_ROWS and best < contest.hard and last.candidate.recipe in SMALL
+        return self._large_network(brief, load, seconds) if is_hard and len(own) == 2 else None
+
+    def _first_network(self, brief: Brief, load: Load, seconds: float) -> Candidate | None:
+        # A sentence encoder is the better start for labels, and a larger, cased one for names that it never saw.
+        finds_names = (
+            load.swappable and load.labels <= load.contest.few_labels and load.linear_score < load.contest.easy
+        )
+        return (
+            (self._large_network(brief, load, seconds) if finds_names else None)
+            or self._network(brief, load, "network", recipe_for(brief), seconds)
+            or self._network(brief, load, "network", WORDS, seconds)
+        )
+
+    def _large_network(self, brief: Brief, load: Load, seconds: float) -> Candidate | None:
+        wishes, recipe = brief.wishes, LARGE[not brief.is_english]
+        if wishes.base or wishes.size or wishes.is_offline or wishes.format == "gguf":
+            return None
+        return self._network(brief, load, "large-network", recipe, seconds, load.contest.large_layers)
 
     def _network(
         self, brief: Brief, load: Load, name: str, recipe: str, seconds: float, fewest_layers: int = 0
     ) -> Candidate | None:
         """Return a network by this recipe, or None if its encoder is too slow or cannot be had."""
-        wishes, table, linear = brief.wishes, read_table(builtin_file(recipe)), _linear_settings(brief.wishes)
+        wishes, table = brief.wishes, read_table(builtin_file(recipe))
+        fitted = RunFolder(brief.folder / "linear").recipe().fields or Fields()
+        linear: Settings = {f"fields.{key}": getattr(fitted, key) for key in ("linear_seconds", "linear_weights")}
         fields = Fields(**table.get("fields", {}))
         try:
             base = (wishes.base or resolve(table["model"]["base"])) if "model" in table else None
@@ -104,9 +114,11 @@ class FieldsStudent:
                 raise
             log.warning("The recipe %s is left out, since its encoder cannot be had: %s", recipe, error)
             return None
-        parameters = sized.size.parameters + linear.get("fields.linear_weights", fields.linear_weights)
+        parameters = sized.size.parameters + fitted.linear_weights
         if not (fits := not wishes.size or parameters <= wishes.size):
-            sized = network_for(load, base.config if base else None, fields, seconds := TEACHER_SHARE * seconds)
+            sized = network_for(
+                load, base.config if base else None, fields, seconds := load.contest.teacher_share * seconds
+            )
         minutes, given = (seconds + STARTING_SECONDS) / 60, wishes.base.spec if wishes.base else None
         return Candidate(
             name, NAME, recipe, linear | sized.settings, minutes, given, competes=fits and wishes.format != "gguf"
@@ -114,16 +126,16 @@ class FieldsStudent:
 
     def _tiny(self, brief: Brief, load: Load, teacher: Standing, seconds: float) -> Candidate:
         """Return a student within --size, which learns the teacher's probabilities on every row that can be had."""
-        run, taught = brief.folder / teacher.candidate.name, teacher.candidate
-        base = resolve(spec) if (spec := RunFolder(run).recipe().model.base) else None
-        shape = tiny_shape(load, base.config if base else None, brief.wishes.size or 0)
+        config = _encoder_config(brief, teacher)
+        shape = tiny_shape(load, config, brief.wishes.size or 0)
         fields = Fields(**{key.removeprefix("fields."): value for key, value in shape.items()})
-        sized = network_for(load, base.config if base else None, fields, seconds, len(brief.unanswered))
-        unanswered = (str(brief.folder.with_name("unanswered.jsonl")),) * bool(brief.unanswered)
-        settings, minutes = sized.settings | shape, (seconds + STARTING_SECONDS) / 60
-        return replace(
-            taught, name="tiny", settings=settings, minutes=minutes, teacher=str(run), data=unanswered, competes=True
-        )
+        sized = network_for(load, config, fields, seconds, len(brief.unanswered))
+        return _taught_by(brief, teacher, "tiny", sized.settings | shape, seconds)
+
+    def _self_taught(self, brief: Brief, load: Load, teacher: Standing, seconds: float) -> Candidate | None:
+        """Return the same network again, which also learns the teacher's view of the rows that have no answer."""
+        more = with_unanswered(load, teacher.candidate.settings, len(brief.unanswered), seconds / teacher.seconds)
+        return _taught_by(brief, teacher, "self-taught", teacher.candidate.settings | more, seconds) if more else None
 
     def exports(self, wishes: Wishes) -> list[Export]:
         """Return one way: it was trained on the int8 encoder's own vectors, so rounding costs it nothing."""
@@ -144,8 +156,23 @@ def recipe_for(brief: Brief) -> str:
     return WORDS if brief.wishes.is_offline else SMALL[not brief.is_english]
 
 
-def _linear_settings(wishes: Wishes) -> Settings:
-    total = 60 * wishes.minutes
-    settings: Settings = {"fields.linear_seconds": round(max(LINEAR_SHARE * total, min(total / 2, LINEAR_SECONDS)), 1)}
+def _encoder_config(brief: Brief, standing: Standing) -> dict[str, Any] | None:
+    spec = RunFolder(brief.folder / standing.candidate.name).recipe().model.base
+    return resolve(spec).config if spec else None
+
+
+def _taught_by(brief: Brief, teacher: Standing, name: str, settings: Settings, seconds: float) -> Candidate:
+    run, minutes = str(brief.folder / teacher.candidate.name), (seconds + STARTING_SECONDS) / 60
+    data = (str(brief.folder.with_name("unanswered.jsonl")),) * bool(brief.unanswered)
+    return replace(
+        teacher.candidate, name=name, settings=settings, minutes=minutes, teacher=run, data=data, competes=True
+    )
+
+
+def _linear_settings(wishes: Wishes, left: float) -> Settings:
+    total, contest = 60 * wishes.minutes, wishes.contest
+    seconds = max(contest.linear_share * total, min(total / 2, contest.linear_seconds))
+    seconds = min(seconds, max(left / 2, 1))  # Reading very many rows may have taken most of the minutes.
+    settings: Settings = {"fields.linear_seconds": round(seconds, 1)}
     is_tight = wishes.size and wishes.size < 2 * Fields().linear_weights
     return settings | ({"fields.linear_weights": wishes.size // 2} if wishes.size and is_tight else {})

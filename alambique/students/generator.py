@@ -17,13 +17,12 @@ from alambique.config.loading import read_table
 from alambique.errors import InputError
 from alambique.formatting import counted
 from alambique.models.progress import Progress
-from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef, resolve
 from alambique.models.students import is_encoder, load_student
 from alambique.recipes.builtin import builtin_file
 from alambique.release.gguf.quants import NEARLY_EXACT, Quant, check_quantizer
 from alambique.runtime.prediction import Predictor
-from alambique.students.asking import MOST_TOKENS, asking, write_surest
+from alambique.students.asking import MOST_TOKENS, asking, takes_bare_prompts, write_surest
 from alambique.students.generator_settings import RECIPE, fresh_shape, parameters_of, settings_for
 from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, ShippedAs, Standing, Wishes
 from alambique.task.description import Task
@@ -32,9 +31,9 @@ from alambique.task.metrics import answer_text
 
 NAME = "generator"
 PRETRAINED, PRETRAINED_PARAMETERS = "smollm2-135m-task", 135_000_000  # This recipe names the default base.
-PRETRAINED_SECONDS, PRETRAINED_CLOSING_SECONDS = 240, 90
+PRETRAINED_CLOSING_SECONDS = 90
 FEWEST_SECONDS = 30
-MOST_TAUGHT, TAUGHT_SHARE = 20_000, 0.9
+MOST_TAUGHT = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +69,8 @@ class GeneratorStudent:
         if others and (seconds < FEWEST_SECONDS or others[0].ceiling >= LOW_CEILING[brief.task.metric]):
             return None
         base = wishes.base
-        wants_pretrained = (
-            brief.task.metric == "chrf" and seconds >= PRETRAINED_SECONDS and brief.is_english and not wishes.is_offline
-        )
+        has_time = seconds >= wishes.contest.pretrained_seconds
+        wants_pretrained = brief.task.metric == "chrf" and has_time and brief.is_english and not wishes.is_offline
         if wants_pretrained and not (base or own) and (wishes.size or PRETRAINED_PARAMETERS) >= PRETRAINED_PARAMETERS:
             try:
                 base = resolve(read_table(builtin_file(PRETRAINED))["model"]["base"])
@@ -81,12 +79,8 @@ class GeneratorStudent:
         started = time.monotonic()
         taught = _taught_rows(brief, [each for each in standings if each.score and not each.candidate.competes])
         base = _cut(base, brief) if base and wishes.size else base
-        settings = settings_for(
-            [*brief.train, *chain.from_iterable(map(read_own_examples, map(Path, taught)))],
-            base,
-            wishes.size,
-            wishes.minutes,
-        )
+        rows = [*brief.train, *chain.from_iterable(map(read_own_examples, map(Path, taught)))]
+        settings = settings_for(rows, base, wishes)
         if brief.task.kind in ("label", "labels"):
             settings["data.columns"] = {"prompt": "text", "completion": "label"}
         settings |= {"train.quantize": "q4_0"} if wishes.quant == "q4_0" else {}
@@ -104,13 +98,13 @@ class GeneratorStudent:
         return True
 
     def open(self, model: ModelRef, device: str, longest: int | None = None) -> AbstractContextManager[Predictor]:
-        return asking(local_answerer(model, device), _is_bare(model), _most_tokens(longest))
+        return asking(local_answerer(model, device), takes_bare_prompts(model), _most_tokens(longest))
 
     def shipped(self, release: Path, longest: int) -> tuple[Path, AbstractContextManager[Predictor] | None]:
         file, model = next(release.glob("*.gguf")), ModelRef(release)
         if not shutil.which("llama-server"):
             return file, None
-        return file, asking(scoring_gguf(file), _is_bare(model), _most_tokens(longest))
+        return file, asking(scoring_gguf(file), takes_bare_prompts(model), _most_tokens(longest))
 
 
 def _taught_rows(brief: Brief, teachers: Sequence[Standing]) -> tuple[str, ...]:
@@ -125,13 +119,8 @@ def _taught_rows(brief: Brief, teachers: Sequence[Standing]) -> tuple[str, ...]:
         (found,) = student.predict([row.prompt.text])
         answers.append((row, answer_text(found.value), found.confidence))
         progress.advance(1)
-    write_surest(file := brief.folder / "taught.jsonl", answers, TAUGHT_SHARE, brief.task)
+    write_surest(file := brief.folder / "taught.jsonl", answers, brief.wishes.contest.taught_share, brief.task)
     return (str(file),)
-
-
-def _is_bare(model: ModelRef) -> bool:
-    prompting = prompting_of(model)
-    return prompting.form != "chat" and not prompting.suffix
 
 
 def _most_tokens(longest: int | None) -> int:

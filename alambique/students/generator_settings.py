@@ -10,39 +10,32 @@ from alambique.models.resolve import ModelRef
 from alambique.recipes.builtin import builtin_file
 from alambique.shrink.shapes import BLOCK, Shape
 from alambique.students.field_settings import check_size
-from alambique.students.protocol import Settings
+from alambique.students.protocol import Settings, Wishes
 from alambique.task.example import Example
 
 RECIPE = "task-student"
-LARGEST_DEFAULT = 10_000_000
-# A larger student and a larger batch are worth their slower steps only when there is the time for them.
-PARAMETERS_AT_TEN_MINUTES, BATCH_AT_TEN_MINUTES, GROWTH = 1_050_000, 4.5, 0.27
-SMALLEST_DEFAULT = 620_000
 CHARS_PER_TOKEN = 2  # A task's tokenizer gives each space a token of its own.
 TOKEN = re.compile(r"[A-Za-z]{1,3}|.", re.DOTALL)
 MAX_CONTEXT, OUTLIER = 8192, 3
-# Past these, a student only learns its rows by heart.
-MOST_PASSES = {"fresh": 150, "pretrained": 12}
 FEWEST_STEPS = {"fresh": 1500, "pretrained": 200}
 MOST_STEPS_A_MINUTE = 2000
-# Swapping more values slows the first passes over the rows, and repays that from about 25 passes on.
-MORE_SWAPS, ROWS_A_MINUTE_FOR_MORE_SWAPS = 0.8, 1000
 SMALL_BASE = 30_000_000
 
 
-def settings_for(rows: Sequence[Example], base: ModelRef | None, size: int | None, minutes: float) -> Settings:
-    """Return the recipe keys that fit the student to these rows. `minutes` is the whole job's, and sets its size."""
+def settings_for(rows: Sequence[Example], base: ModelRef | None, wishes: Wishes) -> Settings:
+    """Return the recipe keys that fit the student to these rows. The whole job's minutes set its size."""
+    contest, minutes = wishes.contest, wishes.minutes
     recipe = read_table(builtin_file(RECIPE))
     lengths = [(len(row.prompt.text) + len(row.answer or "")) / CHARS_PER_TOKEN + 2 for row in rows]
     usual = recipe["data"]["context"]
     context = min(usual * math.ceil(_most_tokens(rows) / usual), MAX_CONTEXT, (base and base.context) or MAX_CONTEXT)
-    scale = (minutes / 10) ** GROWTH
-    tokens_per_step, settings = usual * max(2, round(BATCH_AT_TEN_MINUTES * scale)), Settings()
+    scale = (minutes / 10) ** contest.growth
+    tokens_per_step, settings = usual * max(2, round(contest.batch_at_ten_minutes * scale)), Settings()
     if base is None:
-        default = min(LARGEST_DEFAULT, max(SMALLEST_DEFAULT, round(PARAMETERS_AT_TEN_MINUTES * scale)))
-        settings |= fresh_shape(size or default)
-        if len(rows) <= ROWS_A_MINUTE_FOR_MORE_SWAPS * minutes:
-            settings["data.swap"] = MORE_SWAPS
+        default = max(contest.fewest_parameters, round(contest.parameters_at_ten_minutes * scale))
+        settings |= fresh_shape(wishes.size or min(default, contest.most_parameters))
+        if len(rows) <= contest.rows_a_minute_for_more_swaps * minutes:
+            settings["data.swap"] = contest.more_swaps
     elif parameters_of(base) <= SMALL_BASE:
         settings |= {"optimizer.muon_lr": 0.003, "optimizer.adamw_lr": 0.002}
     else:
@@ -50,7 +43,8 @@ def settings_for(rows: Sequence[Example], base: ModelRef | None, size: int | Non
         settings |= {"optimizer.name": "adamw", "optimizer.adamw_lr": 2e-4, "data.valid_tokens": 2000}
     batch = max(1, round(tokens_per_step / context))
     settings |= {"data.context": context, "train.batch": batch}
-    steps = _steps("pretrained" if base else "fresh", sum(lengths) / (batch * context))
+    passes = contest.pretrained_passes if base else contest.fresh_passes
+    steps = max(FEWEST_STEPS["pretrained" if base else "fresh"], math.ceil(passes * sum(lengths) / (batch * context)))
     # A limit that is out of reach is left out, since only a run without one drops a thread on a busy machine.
     if steps < minutes * MOST_STEPS_A_MINUTE:
         settings["budget.steps"] = steps
@@ -73,10 +67,6 @@ def parameters_of(base: ModelRef) -> int:
     from alambique.models.tensors import index_folder
 
     return sum(math.prod(tensor.shape) for tensor in index_folder(base.base.fetch()).values())
-
-
-def _steps(kind: str, steps_a_pass: float) -> int:
-    return max(FEWEST_STEPS[kind], math.ceil(MOST_PASSES[kind] * steps_a_pass))
 
 
 def fresh_shape(size: int) -> Settings:

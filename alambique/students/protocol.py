@@ -7,7 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from alambique.config.contest import Contest
+from alambique.config.loading import build_contest, read_table
 from alambique.models.resolve import ModelRef
+from alambique.recipes.builtin import CONTEST_FILE
 from alambique.runtime.prediction import Predictor
 from alambique.task.description import Task
 from alambique.task.example import Example
@@ -31,6 +34,10 @@ class Wishes:
     device: str = "auto"
     overrides: Settings = field(default_factory=dict)
     licence: Path | None = None
+
+    @cached_property
+    def contest(self) -> Contest:
+        return build_contest(read_table(CONTEST_FILE), self.overrides)
 
     @property
     def is_offline(self) -> bool:

@@ -136,7 +136,7 @@ def _values(value: Any, name: str, owner: str, depth: int) -> Iterator[Value]:
             else:
                 # A record's values count only in that record, which is known by its longest text.
                 texts = [item[key] for key in sorted(keys) if isinstance(item[key], str)]
-                yield from _values(item, name, owner + max(texts, key=len, default=""), depth - 1)
+                yield from _values(item, name, f"{owner}{max(texts, key=len)}: " if texts else owner, depth - 1)
     elif value not in (None, ""):
         whole = int(value) if isinstance(value, float) and value.is_integer() else value
         yield name or "answer", owner + json.dumps(whole, ensure_ascii=False)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from alambique.data.rows.labels import match_label
 from alambique.task.fields import Path
@@ -16,6 +16,7 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 
 Schema = dict[str, Any]
+Key = TypeVar("Key")
 
 
 def object_schema(properties: dict[str, Schema], required: Iterable[str] | None = None) -> Schema:
@@ -31,7 +32,7 @@ def schema_of(values: Sequence[Any], copied: frozenset[Path], path: Path = ()) -
     """
     options: list[Schema] = []
     if objects := [value for value in values if isinstance(value, dict)]:
-        keys = _key_order(objects)
+        keys = key_order(objects)
         properties = {
             key: schema_of([each[key] for each in objects if key in each], copied, (*path, key)) for key in keys
         }
@@ -55,10 +56,10 @@ def _is_closed(strings: Counter[str]) -> bool:
     return 2 <= len(strings) <= MAX_ENUM and min(strings.values()) >= ROWS_PER_ENUM_VALUE and strings.total() >= 50
 
 
-def _key_order(objects: Sequence[dict[str, Any]]) -> list[str]:
-    """Return all keys in an order that suits each object, since a grammar writes keys in the schema's order."""
-    keys: list[str] = []
-    for order in dict.fromkeys(tuple(each) for each in sorted(objects, key=len, reverse=True)):
+def key_order(objects: Iterable[Iterable[Key]]) -> list[Key]:
+    """Return all keys in an order that suits each object, since a student writes them in one order."""
+    keys: list[Key] = []
+    for order in sorted(dict.fromkeys(map(tuple, objects)), key=len, reverse=True):
         for place, key in enumerate(order):
             if key not in keys:
                 keys.insert(keys.index(order[place - 1]) + 1 if place else 0, key)

@@ -166,3 +166,8 @@ def _structures(reply: str) -> list[Any]:
 
 def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def in_plain_words(label: str) -> str:
+    """Return a name such as RateBook or rate_book as "rate book"."""
+    return " ".join(re.split(r"_+|(?<=[a-z])(?=[A-Z])", label)).strip().lower()

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -20,6 +20,7 @@ TEST_SHARE, DEV_SHARE, MOST_ROWS, FEWEST_ROWS = 0.1, 0.07, 1000, 40
 ALIKE = 0.8  # Two inputs are near-copies if about this share of their words and pairs of words is common to both.
 BANDS, BAND_HASHES = 8, 4
 BOILERPLATE_SHARE, BOILERPLATE_ROWS = 0.3, 30  # What so many inputs share is their template, and says nothing.
+LARGEST_GROUP = 10
 CHUNK_ROWS = 50_000
 _SIGNS = re.compile(r"[\W_\u0300-\u036f]+")
 
@@ -90,6 +91,41 @@ def near_copy_groups(texts: Sequence[str]) -> list[int]:
     return connected_components(graph, directed=False)[1].tolist()
 
 
+class Drawing:
+    """Holds out rows so that near-copies stay on one side. Rows are known by their place among the `texts`."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.groups, self._taken = near_copy_groups(texts), set[int]()
+        self._sizes = Counter(self.groups)
+        # A group that is much of the data, as rows made from one template are, is of more use in training.
+        self._largest = max(LARGEST_GROUP, len(texts) // 20)
+
+    def take(self, places: Iterable[int]) -> None:
+        """Keep these rows and their near-copies from being drawn."""
+        self._taken.update(self.groups[place] for place in places)
+
+    def is_free(self, place: int) -> bool:
+        return self.groups[place] not in self._taken
+
+    def draw(self, places: Iterable[int], count: int, any_size: bool = False) -> list[int]:
+        """Take and return the first `count` free rows of `places`. One row stands for its near-copies."""
+        drawn: list[int] = []
+        for place in places:
+            if len(drawn) >= count:
+                break
+            if self.is_free(place) and (any_size or self._sizes[self.groups[place]] <= self._largest):
+                self.take([place])
+                drawn.append(place)
+        return drawn
+
+
+def apart_from(held: Sequence[Example], rows: Sequence[Example]) -> list[Example]:
+    """Return the rows that are no near-copy of a `held` one."""
+    drawing = Drawing([row.prompt.text for row in (*rows, *held)] if rows else [])
+    drawing.take(range(len(rows), len(drawing.groups)))
+    return [row for place, row in enumerate(rows) if drawing.is_free(place)]
+
+
 def rank_of(example: Example) -> int:
     """Return an example's place in an order that is random, and depends on its input alone."""
     return xxh64_intdigest(example.prompt.text.encode("utf-8", "replace"))
@@ -110,34 +146,24 @@ def split_examples(
     Test takes the lowest hashes of the inputs and dev the highest, so a row keeps its side when a few are added. One
     row stands for each group of near-copies there, and the others are left out, since they would narrow the interval.
     """
-    groups = near_copy_groups([each.prompt.text for each in (*examples, *test)])
-    taken, sizes = set(groups[len(examples) :]), Counter(groups)
+    drawing = Drawing([each.prompt.text for each in (*examples, *test)])
+    groups = drawing.groups
+    drawing.take(range(len(examples), len(groups)))
     ranks = list(map(rank_of, examples))
     order = sorted(range(len(examples)), key=ranks.__getitem__)
-    distinct = len(set(groups[: len(examples)]) - taken)
+    distinct = len(set(groups[: len(examples)]) - set(groups[len(examples) :]))
     size = held_out_size(distinct)
-    # A group that is much of the data, as rows made from one template are, is of more use in training.
-    largest = max(10, len(examples) // 20)
-
-    def draw(indexes: Sequence[int], count: int) -> list[Example]:
-        drawn: list[Example] = []
-        for index in indexes:
-            if len(drawn) < count and groups[index] not in taken and sizes[groups[index]] <= largest:
-                taken.add(groups[index])
-                drawn.append(examples[index])
-        return drawn
-
     real = [index for index in order if examples[index].origin != "written"]
     order = real or order
     allowed = None if testable is None else set(map(id, testable))
     may_test = [index for index in order if allowed is None or id(examples[index]) in allowed]
     size = min(size, (len(order) + 1) // 2)
-    test = list(test) or draw(may_test, size if test_size is None else test_size)
-    dev = draw(order[::-1], held_out_size(distinct, DEV_SHARE))
-    train = [each for each, group in zip(examples, groups, strict=False) if group not in taken]
+    test = list(test) or [examples[at] for at in drawing.draw(may_test, size if test_size is None else test_size)]
+    dev = [examples[at] for at in drawing.draw(reversed(order), held_out_size(distinct, DEV_SHARE))]
+    train = [each for at, each in enumerate(examples) if drawing.is_free(at)]
     if not (train and dev and test):
         raise InputError(
-            f"the {len(groups):,} rows are near-copies of only {len(sizes):,} inputs"
+            f"the {len(groups):,} rows are near-copies of only {len(set(groups)):,} inputs"
             + (", or of those of --valid" if len(groups) > len(examples) else "")
             + ", which leaves too few to train on and to test. Give more varied rows."
         )

@@ -20,7 +20,7 @@ from alambique.task.example import Example
 from alambique.task.metrics import Kind, answer_text, grade
 from alambique.task.split import near_copy_groups
 from alambique.teacher.labeller import NOT_ASKED, Labeller
-from alambique.teacher.prompt import input_of
+from alambique.teacher.shots import input_of
 
 Predict = Callable[[list[str]], list[Prediction]]
 Fit = Callable[[list[Example]], Predict]

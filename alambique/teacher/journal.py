@@ -39,7 +39,7 @@ class Journal:
         self.rate: float | None = next((entry["rate"] for entry in reversed(own) if "rate" in entry), None)
         self.notes: dict[str, Any] = {entry["note"]: entry["value"] for entry in own if "note" in entry}
         counts = (entry.get("sent", 0) for entry in entries)
-        self.sent: int = max(sum("key" in entry for entry in entries), max(counts, default=0))
+        self.sent: int = max(sum("key" in entry and "copy" not in entry for entry in entries), max(counts, default=0))
         self._outputs = {entry["output"] for entry in entries if "output" in entry}
 
     def _stands(self, entry: Entry, reply: Reply) -> bool:
@@ -51,6 +51,13 @@ class Journal:
         """Keep a reply, with the number of requests that have been `sent` for this output so far."""
         self.replies[key], self.sent = reply, sent
         self._append({"key": key, "reply": asdict(reply), "request": self._request, "sent": sent})
+
+    def replace(self, replies: dict[str, Reply]) -> None:
+        """Keep under these keys the replies that were paid for under others. A server's errors are not kept."""
+        for key, reply in replies.items():
+            if not reply.failed:
+                self.replies[key] = reply
+                self._append({"key": key, "reply": asdict(reply), "request": self._request, "copy": True})
 
     def note_sent(self, sent: int) -> None:
         if sent != self.sent:

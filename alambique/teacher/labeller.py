@@ -65,7 +65,7 @@ class Labeller:
                 self.check_batch([self._reading(missing[key]) for key in batch])
         return list(map(self._reading, prompts))
 
-    def ask_freely(self, questions: Sequence[Question], schema: Schema, max_tokens: int) -> list[Reply]:
+    def ask_freely(self, questions: Sequence[Question], schema: Schema | None, max_tokens: int) -> list[Reply]:
         """Return the replies to questions that are not rows of the task. They are journalled all the same."""
         keys = [key_of(question.prompt) for question in questions]
         missing = {key: question for key, question in zip(keys, questions, strict=True) if self._reply(key) is None}

@@ -5,33 +5,28 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from alambique.backends.answerers import decides, open_answerer
 from alambique.backends.requests import Budget, Sending
 from alambique.data.files.data_file import is_unicode
 from alambique.data.files.header import plain_name
 from alambique.data.rows.columns import ORIGIN
-from alambique.errors import AlambiqueError, InputError
+from alambique.errors import InputError
 from alambique.files import fingerprint, write_text
 from alambique.formatting import counted
 from alambique.task.example import Example, read_rows_by_flag
-from alambique.task.metrics import Grades, Kind, grade
 from alambique.task.prompts import Prompt
 from alambique.task.schemas import Schema
 from alambique.task.spec import AnswerShape, Tool
+from alambique.teacher.checking import check_teacher, try_nearest_shots
 from alambique.teacher.journal import open_journal
 from alambique.teacher.labeller import FIRST_BATCH, NOT_ASKED, Labeller, check_some_usable
-from alambique.teacher.prompt import Reading, TeacherPrompt, own_answers
+from alambique.teacher.prompt import Reading, TeacherPrompt
 from alambique.teacher.provenance import with_journal_origins
 from alambique.teacher.set_aside import report_set_aside
-
-CHECKED_EXAMPLES, FEWEST_TO_JUDGE = 50, 5
-CHECK_SHARE = 0.2  # The check takes at most this share of --max-requests.
 
 log = logging.getLogger(__name__)
 
@@ -96,48 +91,9 @@ def open_labeller(options: TeacherOptions, examples: Sequence[Example], out: Pat
         }
         with open_journal(out, settings, dict(options.request)) as journal:
             budget.sent = journal.sent
-            yield Labeller(teacher, prompt, journal, budget)
-
-
-def check_teacher(labeller: Labeller, examples: Sequence[Example]) -> dict[str, Any] | None:
-    """Score the teacher on the user's examples that it was not shown, and stop if a fixed answer would do better."""
-    prompt, limit = labeller.prompt, labeller.budget.limit
-    shown = {row.prompt.text for row in prompt.shots}
-    unseen = (row for row in own_answers(examples) if row.prompt.text not in shown)
-    most = CHECKED_EXAMPLES if limit is None else min(CHECKED_EXAMPLES, int(CHECK_SHARE * limit))
-    rows = sorted(unseen, key=lambda row: fingerprint(row.prompt.text))[:most]
-    readings = labeller.ask([row.prompt for row in rows])
-    if len(rows) >= FEWEST_TO_JUDGE:
-        check_some_usable(readings)
-    pairs = [
-        (each.answer, prompt.spelt(row)) for each, row in zip(readings, rows, strict=True) if not each.reply.failed
-    ]
-    if not pairs:
-        return None
-    expected = [answer for _, answer in pairs]
-    grades = grade(prompt.shape.kind, [answer for answer, _ in pairs], expected)
-    result = asdict(grades.score())
-    log.info("On %s that it was not shown, the teacher scores %s.", counted(len(pairs), "example"), grades.score())
-    _check_beats_baseline(prompt.shape.kind, grades, expected)
-    if result["score"] < 0.5:
-        log.warning("A student will learn those errors. A larger teacher or a clearer --system may do better.")
-    return result | {"shown": len(shown)}
-
-
-def _check_beats_baseline(kind: Kind, grades: Grades, expected: list[str]) -> None:
-    commonest, count = Counter(expected).most_common(1)[0]
-    if len(expected) < FEWEST_TO_JUDGE or count < 2:
-        return
-    baseline = grade(kind, [commonest] * len(expected), expected)
-    # Where one answer dominates, a teacher that finds the rare ones is of use though it scores under the baseline.
-    is_common = np.array([answer == commonest for answer in expected])
-    finds_both = all(grades.right[rows].mean() > 0.5 for rows in (is_common, ~is_common) if rows.any())
-    if grades.mean < baseline.mean and not finds_both:
-        raise AlambiqueError(
-            f"the teacher does worse on your examples than the baseline of always answering {commonest!r:.60}, which "
-            f"scores {baseline.score()}, so the other rows were not asked about. "
-            "Explain the task with --system, or choose a larger teacher."
-        )
+            labeller = Labeller(teacher, prompt, journal, budget)
+            try_nearest_shots(labeller, examples)
+            yield labeller
 
 
 def label_rows(

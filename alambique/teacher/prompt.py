@@ -11,16 +11,14 @@ from alambique.backends.reply import Reply
 from alambique.data.files.data_file import is_unicode
 from alambique.data.rows.documents import Document
 from alambique.data.rows.labels import match_label
-from alambique.files import fingerprint
 from alambique.formatting import first_few
 from alambique.task.description import shape_of
 from alambique.task.example import Example
-from alambique.task.fields import leaves, parse_structure
+from alambique.task.fields import parse_structure
 from alambique.task.prompts import Prompt
 from alambique.task.spec import NONE, AnswerShape, Tool, read_calls
+from alambique.teacher.shots import NearestShots, fixed_shots
 
-SHOTS = {"label": 16, "json": 8, "text": 6}
-SHOT_CHARS = 6000  # Every request pays for the shots again.
 MAX_TOKENS = 2048  # A server is asked again with more, if an answer is cut off.
 EXAMPLES_FOR_ALL_LABELS = 100  # Fewer examples than this may well lack a label.
 NO_THINKING = {"enable_thinking": False}  # This is for the chat template of a model that runs here.
@@ -56,11 +54,6 @@ def own_answers(rows: Sequence[Example]) -> list[Example]:
     return [row for row in rows if row.answer is not None and row.origin in ("given", "corrected")]
 
 
-def input_of(prompt: Prompt) -> str:
-    """Return what the prompt says, without the system turn and the tools that many rows share."""
-    return "\n\n".join(text for role, text in prompt.turns if role != "system")
-
-
 class TeacherPrompt:
     """Holds what the teacher is told before each row. One that takes no instructions gets the row alone."""
 
@@ -74,12 +67,21 @@ class TeacherPrompt:
         if self.shape.labels and not declared and _may_lack_labels(examples):
             told = [system or "", *(text for role, text in examples[0].prompt.turns if role == "system")]
             self.shape = replace(self.shape, more_labels_in="\n".join(told).strip())
-        self.shots = _choose_shots(own_answers(examples), self.shape) if self._chats else []
-        self._solved = [(replace(row.prompt, bare=False), self.shape.as_reply(self.spelt(row))) for row in self.shots]
+        self.shots = fixed_shots(own_answers(examples), self.shape.kind) if self._chats else []
+        self._solved = self._as_turns(self.shots)
+        self.nearest: NearestShots | None = None  # If it is set, it takes the place of `shots`.
         longest = max((len((row.answer or "").encode()) for row in examples), default=0)
         self.max_tokens = MAX_TOKENS if self._chats or not longest else min(2 * longest + 16, MAX_TOKENS)
         if system and not self._chats:
             log.warning("%s was not trained to take instructions, so --system is not used.", teacher.name)
+
+    @property
+    def shown(self) -> Sequence[Example]:
+        """Return every example that the teacher may have seen, and so may not be scored on."""
+        return [*self.shots, *(self.nearest.examples if self.nearest else ())]
+
+    def _as_turns(self, shots: Sequence[Example]) -> list[tuple[Prompt, str]]:
+        return [(replace(row.prompt, bare=False), self.shape.as_reply(self.spelt(row))) for row in shots]
 
     def spelt(self, row: Example) -> str:
         """Return a row's own answer, with a label as --labels spells it."""
@@ -101,7 +103,8 @@ class TeacherPrompt:
         system = "\n\n".join(dict.fromkeys(filter(None, [*own, task, form, none])))
         messages = [*([{"role": "system", "content": system}] if system else []), *prompt.messages[len(own) :]]
         variables = NO_THINKING | prompt.variables | ({"tools": list(tools)} if tools else {})
-        return Question(Prompt.of(Document.of(messages, "chat", variables)), self._solved)
+        solved = self._as_turns(self.nearest.before(prompt)) if self.nearest else self._solved
+        return Question(Prompt.of(Document.of(messages, "chat", variables)), solved)
 
     def read(self, reply: Reply, prompt: Prompt | None = None) -> Reading:
         text = without_reasoning(reply.text, prompt.text if prompt else "").strip() if self._chats else reply.text
@@ -118,21 +121,3 @@ class TeacherPrompt:
 
 def _may_lack_labels(examples: Sequence[Example]) -> bool:
     return len(examples) < EXAMPLES_FOR_ALL_LABELS or 1 in Counter(row.answer for row in examples).values()
-
-
-def _choose_shots(examples: Sequence[Example], shape: AnswerShape) -> list[Example]:
-    """Choose up to half of the examples, each showing as much as it can that the ones before did not."""
-    waiting = sorted(examples, key=lambda row: fingerprint(row.prompt.text))[:1000]
-    answers = [row.answer or "" for row in waiting]
-    shown = [{answer} | {(leaf.path, repr(leaf.value)) for leaf in leaves(answer)} for answer in answers]
-    worth, chosen, room = Counter(part for parts in shown for part in parts), list[int](), SHOT_CHARS
-    while len(chosen) < min(SHOTS[shape.kind], (len(waiting) + 1) // 2):
-        best = max(
-            (i for i in range(len(waiting)) if i not in chosen), key=lambda i: sum(map(worth.__getitem__, shown[i]))
-        )
-        if (room := room - len(input_of(waiting[best].prompt)) - len(answers[best])) < 0 and chosen:
-            break
-        chosen.append(best)
-        for part in shown[best]:
-            del worth[part]
-    return [waiting[index] for index in chosen]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from alambique.formatting import counted, first_few
 from alambique.task.example import Example
-from alambique.teacher.prompt import Reading, input_of
+from alambique.teacher.prompt import Reading
+from alambique.teacher.shots import input_of
 
 FEWEST_LOST = 3
 LOST_SHARE = 0.3  # A label is named if it lost this share of its rows, and three times the share that the others did.

@@ -25,7 +25,7 @@ from alambique.task.prompts import Prompt
 from alambique.task.split import near_copy_groups
 from alambique.teacher.choosing import Fit, scores_of
 from alambique.teacher.labeller import NOT_ASKED, Labeller
-from alambique.teacher.prompt import input_of
+from alambique.teacher.shots import input_of
 from alambique.teacher.writing_prompt import Draft, WritingPrompt
 
 REQUESTS_PER_ROUND = 16

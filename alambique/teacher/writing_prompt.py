@@ -18,12 +18,13 @@ from alambique.task.example import Example
 from alambique.task.matching import first_json
 from alambique.task.prompts import Prompt
 from alambique.task.schemas import Schema, object_schema
-from alambique.task.spec import function_of
-from alambique.teacher.prompt import NO_THINKING, TeacherPrompt, input_of
+from alambique.task.spec import function_of, in_plain_words
+from alambique.teacher.prompt import NO_THINKING, TeacherPrompt
+from alambique.teacher.shots import input_of
 
 INPUTS_PER_REQUEST, BYTES_PER_REQUEST = 8, 3000
 USUAL_BYTES, SPARE_TOKENS = 300, 32
-SHOWN, SHOWN_CHARS = 5, 1500
+SHOWN, SHOWN_FOR_STYLE, SHOWN_CHARS = 5, 2, 1500
 TEMPERATURE = 0.9
 LENGTHS = ("about as long as the real ones", "shorter than most real ones", "longer than most real ones")
 STYLES = (
@@ -66,7 +67,7 @@ class WritingPrompt:
         rng, task = random.Random(f"{seed} {target} {number}"), self._task
         same = [row for row in self._like if not self._labels or task.spelt(row) == target]
         # A small teacher copies what it is shown, so rows of other labels serve only where this one has none.
-        shown = rng.sample(pool := same or list(self._like), min(SHOWN, len(pool)))
+        shown = rng.sample(pool := same or list(self._like), min(SHOWN if same else SHOWN_FOR_STYLE, len(pool)))
         tools = task.tools_for(self.model)
         form = tools_in_words(tools) if tools else "" if task.shape.kind != "json" else task.shape.instruction()
         layout = '{"inputs": ["..."]}' if self._labels else '{"rows": [{"input": "...", "answer": ...}]}'
@@ -80,6 +81,8 @@ class WritingPrompt:
             f"This is set {number}. Write {counted(self.per_request, 'new input')}{self.targets[target]}. "
             f"Make them {rng.choice(LENGTHS)}, {rng.choice(STYLES)}, and unlike each other. "
             f"Write in the language of the {'real inputs' if shown else 'task'}.",
+            # A small teacher that has just read every label writes one input for each.
+            f"Every one of them must be a case of: {in_plain_words(target)}." if self._labels else "",
             f"Reply with JSON only, as {layout}",
         ]
         message = {"role": "user", "content": "\n\n".join(filter(None, parts))}

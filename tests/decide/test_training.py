@@ -1,6 +1,7 @@
 """The decision objective on the common trainer."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -10,14 +11,16 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from alambique.config.schema import Distill
 from alambique.decide.batches import DecisionBatch
 from alambique.decide.calibration import calibrate
+from alambique.decide.dataset import held_out_rows
 from alambique.decide.encoder import load_encoder, span_vectors
 from alambique.decide.fields import Row
 from alambique.decide.model import ENCODERS, lay_out, load_decider, stored_layout
 from alambique.decide.objective import DecisionLoss
 from alambique.decide.portable import Head, Pass, weigh
 from alambique.models.resolve import resolve
+from alambique.runs.folder import RunFolder
 from alambique.runs.state import State
-from tests.commands import alambique, log_of, refused, sets, summary_of
+from tests.commands import alambique, log_of, refused, sets, summary_of, weights_of
 from tests.corpora import write_rows
 from tests.encoders import TOPICS, requests, write_labelled
 
@@ -225,3 +228,25 @@ def test_an_encoder_given_for_a_language_model_is_called_that(bert, intents, tmp
         ("vocab", bert, "--data", intents, "--out", tmp_path / "out"),
     ):
         assert "is a BertModel, not a causal language model" in refused(*command)
+
+
+def near_copies():
+    words = ["".join(random.Random(n).choices("abcdefgh", k=4)) for n in range(500)]
+    texts = [" ".join(random.Random(n).sample(words, 8)) for n in range(150)]
+    return [(text + end, [*TOPICS][n % 3]) for n, text in enumerate(texts) for end in ("", "!")]
+
+
+def test_near_copies_validate_together(tmp_path, train):
+    alambique(*train(tmp_path / "run", data=write_labelled(tmp_path / "a.csv", near_copies()), steps=1))
+    held = {row.state for row in held_out_rows(RunFolder(tmp_path / "run"))}
+    assert len(held) >= 10 and held == {text.rstrip("!") + end for text in held for end in ("", "!")}
+
+
+def test_a_paused_run_keeps_the_validation_rows_that_it_began_with(tmp_path, train, monkeypatch):
+    data = write_labelled(tmp_path / "a.csv", near_copies())
+    with monkeypatch.context() as patch:
+        patch.setattr("alambique.decide.dataset._spare", lambda rows, *_: rows[:30])  # Runs of format 1 chose so.
+        alambique(*train(tmp_path / "unbroken", data=data, steps=4))
+        alambique(*train(tmp_path / "run", "--pause-after", 1e-6, data=data, steps=4), expect=75)
+    alambique(*train(tmp_path / "run", data=data, steps=4))
+    assert weights_of(tmp_path / "run") == weights_of(tmp_path / "unbroken")

@@ -29,9 +29,9 @@ def names(result):
     return [each["name"].split()[0] for each in result["candidates"]]
 
 
-def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path, monkeypatch):
-    monkeypatch.setattr(fields, "HARD", 0)  # The larger encoder would be a long download.
-    result = api.distill(data=NOISY, out=tmp_path / "job", minutes=1, overrides={"budget.steps": 30})
+def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path):
+    overrides = {"budget.steps": 30, "contest.hard": 0}  # The larger encoder would be a long download.
+    result = api.distill(data=NOISY, out=tmp_path / "job", minutes=1, overrides=overrides)
     assert names(result) == ["linear", "network"] and result["student"]["file"].endswith("model.onnx")
     network = tmp_path / "job" / ("student" if result["candidates"][1]["chosen"] else "candidates/network")
     assert summary_of(network)["base"] == "sentence-transformers/all-MiniLM-L6-v2" and result["student"]["score"] > 0.75
@@ -72,7 +72,6 @@ def test_without_the_hub_the_network_learns_from_words(tmp_path, monkeypatch, ca
         return resolve(spec)
 
     monkeypatch.setattr(fields, "resolve", offline)
-    monkeypatch.setattr(fields, "SOLVED", 2)
     rows = write_rows(tmp_path / "rows.jsonl", NOISY)
     done = alambique("distill", "--data", rows, *sets("budget.steps=5"), "--out", tmp_path / "job", "--json")
     assert names(done.json) == ["linear", "network"] and "train field-words" in done.err and "cannot be had" in done.err
@@ -173,3 +172,26 @@ def test_of_two_that_tie_the_smaller_wins(larger, winner):
     candidate = Candidate("a", "fields", "field-linear", {})
     standings = [Standing(candidate, 0.9, 10, loss=0.3), Standing(candidate, larger[0], 99, loss=larger[1])]
     assert contest.best_of(standings, 500).parameters == winner and contest.best_of(standings, 6).parameters == 99
+
+
+@pytest.mark.parametrize(("score", "winner"), [(0.89, "self-taught"), (0.85, "network")])
+def test_a_self_taught_network_replaces_its_teacher_unless_dev_is_clearly_against_it(score, winner):
+    first = Candidate("network", "fields", "field-student", {})
+    second = Candidate("self-taught", "fields", "field-student", {}, teacher="job/candidates/network")
+    assert contest.best_of([Standing(first, 0.9, 10), Standing(second, score, 11)], 400).candidate.name == winner
+
+
+def test_unanswered_rows_teach_a_network_of_labels_through_their_neighbours(minilm, tmp_path):
+    rows = [*NOISY[:200], *({"text": row["text"]} for row in NOISY[200:])]
+    result = api.distill(data=rows, out=tmp_path / "job", overrides={"budget.steps": 30, "contest.hard": 0})
+    assert names(result) == ["linear", "network", "self-taught"] and result["student"]["score"] > 0.7
+    run = tmp_path / "job" / ("student" if result["candidates"][2]["chosen"] else "candidates/self-taught")
+    assert summary_of(run)["sources"]["corpus"]["rows"] > result["rows"]["train"] + 100
+
+
+def test_the_contest_s_own_keys_are_checked_before_any_work(tmp_path):
+    command = "distill", "--data", write_rows(tmp_path / "rows.jsonl", NOISY), "--out", tmp_path / "job"
+    assert "Did you mean contest.solved?" in refused(*command, *sets("contest.solve=1"))
+    assert "contest.solved should be less" in refused(*command, *sets("contest.solved=7"))
+    assert not (tmp_path / "job").exists()
+    assert names(alambique(*command, *sets("contest.solved=0.1"), "--json").json) == ["linear"]

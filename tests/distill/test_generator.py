@@ -14,6 +14,7 @@ from alambique.backends.llama_server import llama_server
 from alambique.distill import contest, shipping
 from alambique.errors import InputError
 from alambique.students.generator_settings import settings_for
+from alambique.students.protocol import Wishes
 from alambique.task.example import read_examples
 from tests.commands import alambique, refused, sets
 from tests.corpora import write_rows
@@ -161,7 +162,7 @@ def test_a_base_is_cut_to_the_size(distilled, tmp_path):
 @pytest.mark.parametrize(("minutes", "swap"), [(0.25, None), (1, 0.8)])
 def test_more_values_are_swapped_when_there_is_time_for_many_passes(tmp_path, minutes, swap):
     rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", answered(TEXTS))))
-    assert settings_for(rows, None, None, minutes).get("data.swap") == swap
+    assert settings_for(rows, None, Wishes(minutes)).get("data.swap") == swap
 
 
 def test_the_released_schema_lets_llama_cpp_write_an_optional_key_first(tmp_path):
@@ -180,7 +181,7 @@ def test_one_huge_row_does_not_set_the_context_of_all(tmp_path):
     rows = read_examples(
         str(write_rows(tmp_path / "rows.jsonl", [*answered(TEXTS), {"prompt": "a " * 25_000, "completion": "{}"}]))
     )
-    assert settings_for(rows, None, None, 10).get("data.context", 256) == 256
+    assert settings_for(rows, None, Wishes(10)).get("data.context", 256) == 256
 
 
 def test_the_gguf_itself_is_scored_or_the_card_says_that_it_was_not(distilled, llama_cpp, tmp_path, monkeypatch):
@@ -209,7 +210,7 @@ def test_the_gguf_itself_is_scored_or_the_card_says_that_it_was_not(distilled, l
 
 def test_long_rows_get_a_context_that_holds_them(tmp_path):
     rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 " * 600, "completion": "{}"}])))
-    assert settings_for(rows, None, None, 10)["data.context"] >= 1202
+    assert settings_for(rows, None, Wishes(10))["data.context"] >= 1202
 
 
 @pytest.mark.parametrize(
