@@ -53,7 +53,7 @@ def rounds(arguments: argparse.Namespace, work: Path) -> None:
         else:
             drop_in.write_log(log, week, tools)
         flags = "--data", log, "--out", job, "--minutes", arguments.minutes, *(("--from", earlier) if number else ())
-        result = harness.alambique("distill", *flags).result
+        result = harness.alambique("distill", *flags, "--accuracy", arguments.accuracy).result
         with drop_in.serving(job / "release", test) as port:
             print(f"version {number + 1}, trained on {result['rows']['train']:,} rows, on the test: ", end="")
             drop_in.score(port, test, tools)
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--test", type=Path)
     parser.add_argument("--minutes", type=float, default=2)
+    parser.add_argument("--accuracy", type=float, default=0.95)
     arguments = parser.parse_args()
     if arguments.measure == "rounds" and not arguments.test:
         parser.error("rounds needs --test.")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from alambique.data.files.header import plain_name
 from alambique.digests import write_record
-from alambique.distill.answering import answer_rows
+from alambique.distill.answering import CHUNK_ROWS, answer_rows
 from alambique.distill.contest import SCORING_SHARE, announce
 from alambique.distill.job import Job
 from alambique.distill.records import Verdict
@@ -26,7 +26,7 @@ from alambique.task.metrics import in_words
 from alambique.task.split import Split
 
 ROUNDING_LOSS = 0.01  # A file that scores this much under its own weights on the dev rows is made with more bits.
-TRAINING_ROWS = FEWEST_TEST_ROWS = 100
+TRAINING_ROWS = USUAL_TEST_ROWS = 100
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,9 @@ def ship(
                 raise _LosesAccuracy(f"{file.name} scores only {in_words(task.metric, rounded)} on the dev rows")
             sample = split.train[:: 1 + len(split.train) // TRAINING_ROWS]
             training = answer_rows(predictor, task, sample, 0, "training", fewest=1)
-            test = answer_rows(predictor, task, split.test, 3 * seconds, "test", FEWEST_TEST_ROWS)
+            left, row_seconds = 60 * wishes.minutes - job.seconds, dev.seconds / len(dev.examples)
+            wanted = max(3 * seconds, USUAL_TEST_ROWS * row_seconds)
+            test = answer_rows(predictor, task, split.test, min(wanted, left - CHUNK_ROWS * row_seconds), "test")
         _store(judge(Scored(file, opened is not None, dev, test, training)), job.student)
 
     for export in exports:

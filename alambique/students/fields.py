@@ -72,7 +72,8 @@ class FieldsStudent:
         if last is linear:
             return self._first_network(brief, load, seconds)
         # For spans, learning from its own guesses gained a network nothing.
-        if brief.can_teach and brief.task.kind == "label" and len(own) == 2 and last.score is not None:
+        can_learn_more = brief.can_teach and brief.task.kind == "label" and not wishes.size
+        if can_learn_more and len(own) == 2 and last.score is not None:
             return self._self_taught(brief, load, last, seconds)
         is_hard = brief.dev_rows >= TELLING_DEV_ROWS and best < contest.hard and last.candidate.recipe in SMALL
         return self._large_network(brief, load, seconds) if is_hard and len(own) == 2 else None
@@ -172,7 +173,7 @@ def _taught_by(brief: Brief, teacher: Standing, name: str, settings: Settings, s
 def _linear_settings(wishes: Wishes, left: float) -> Settings:
     total, contest = 60 * wishes.minutes, wishes.contest
     seconds = max(contest.linear_share * total, min(total / 2, contest.linear_seconds))
-    seconds = min(seconds, max(left / 2, 1))  # Reading very many rows may have taken most of the minutes.
+    seconds = min(seconds, max(0.6 * left, 1))  # Reading very many rows may have taken most of the minutes.
     settings: Settings = {"fields.linear_seconds": round(seconds, 1)}
     is_tight = wishes.size and wishes.size < 2 * Fields().linear_weights
     return settings | ({"fields.linear_weights": wishes.size // 2} if wishes.size and is_tight else {})

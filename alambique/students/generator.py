@@ -23,7 +23,7 @@ from alambique.recipes.builtin import builtin_file
 from alambique.release.gguf.quants import NEARLY_EXACT, Quant, check_quantizer
 from alambique.runtime.prediction import Predictor
 from alambique.students.asking import MOST_TOKENS, asking, takes_bare_prompts, write_surest
-from alambique.students.generator_settings import RECIPE, fresh_shape, parameters_of, settings_for
+from alambique.students.generator_settings import RECIPE, fresh_shape, parameters_of, scoring_seconds, settings_for
 from alambique.students.protocol import LOW_CEILING, Brief, Candidate, Export, ShippedAs, Standing, Wishes
 from alambique.task.description import Task
 from alambique.task.files import read_own_examples
@@ -31,7 +31,6 @@ from alambique.task.metrics import answer_text
 
 NAME = "generator"
 PRETRAINED, PRETRAINED_PARAMETERS = "smollm2-135m-task", 135_000_000  # This recipe names the default base.
-PRETRAINED_CLOSING_SECONDS = 90
 FEWEST_SECONDS = 30
 MOST_TAUGHT = 20_000
 
@@ -85,7 +84,7 @@ class GeneratorStudent:
             settings["data.columns"] = {"prompt": "text", "completion": "label"}
         settings |= {"train.quantize": "q4_0"} if wishes.quant == "q4_0" else {}
         seconds -= time.monotonic() - started
-        closing = min(PRETRAINED_CLOSING_SECONDS if base else self.closing_seconds, seconds / 2)
+        closing = min(self.closing_seconds + (scoring_seconds(brief.train, base) if base else 0), seconds / 2)
         name = f"tuned-{NAME}" if base else NAME
         return Candidate(
             name, NAME, RECIPE, settings, (seconds - closing) / 60, base.spec if base else None, data=taught

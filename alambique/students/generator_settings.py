@@ -4,12 +4,13 @@ import heapq
 import math
 import re
 from collections.abc import Sequence
+from statistics import fmean
 
 from alambique.config.loading import read_table
 from alambique.models.resolve import ModelRef
 from alambique.recipes.builtin import builtin_file
 from alambique.shrink.shapes import BLOCK, Shape
-from alambique.students.field_settings import check_size
+from alambique.students.field_settings import check_size, seconds_a_weight
 from alambique.students.protocol import Settings, Wishes
 from alambique.task.example import Example
 
@@ -19,6 +20,8 @@ TOKEN = re.compile(r"[A-Za-z]{1,3}|.", re.DOTALL)
 MAX_CONTEXT, OUTLIER = 8192, 3
 FEWEST_STEPS = {"fresh": 1500, "pretrained": 200}
 MOST_STEPS_A_MINUTE = 2000
+SCORED_ROWS, CHARS_A_WORD = 225, 5
+GENERATING_COST = 17  # On one core, llama.cpp takes this many times as long to write a word as an encoder to read one.
 SMALL_BASE = 30_000_000
 
 
@@ -61,6 +64,13 @@ def _most_tokens(rows: Sequence[Example]) -> int:
     usual = len(texts[min(len(rows) // 100, len(texts) - 1)])
     kept = [text for text in texts if len(text) <= OUTLIER * usual][:50]
     return 2 + max(len(TOKEN.findall(text)) for text in kept)
+
+
+def scoring_seconds(rows: Sequence[Example], base: ModelRef) -> float:
+    """Estimate how long a tuned `base` takes to answer the dev and test rows. Reading is faster than writing."""
+    sample = rows[:: 1 + len(rows) // 1000]
+    words = fmean(len(row.prompt.text) / 3 + len(row.answer or "") for row in sample) / CHARS_A_WORD
+    return SCORED_ROWS * words * parameters_of(base) * GENERATING_COST * seconds_a_weight()
 
 
 def parameters_of(base: ModelRef) -> int:
