@@ -16,13 +16,16 @@ import gzip
 import json
 import random
 import tempfile
+from itertools import accumulate
 from pathlib import Path
 
 import drop_in
 import harness
 import openpyxl
 
-NOISE, FIRST_ROWS, ROUNDS = 0.1, 100, 3
+from alambique import api
+
+NOISE, FIRST_ROWS, ROUNDS, RIGHT = 0.1, 100, 3, 0.96
 
 
 def review(arguments: argparse.Namespace, work: Path) -> None:
@@ -57,6 +60,14 @@ def rounds(arguments: argparse.Namespace, work: Path) -> None:
         with drop_in.serving(job / "release", test) as port:
             print(f"version {number + 1}, trained on {result['rows']['train']:,} rows, on the test: ", end="")
             drop_in.score(port, test, tools)
+        print(f"version {number + 1} could answer {best_coverage(job / 'release', test):.1%} at {RIGHT:.0%} right")
+
+
+def best_coverage(release: Path, test: dict[str, drop_in.Call]) -> float:
+    """Return the coverage at one accuracy for all versions, which no threshold from a few dev rows hits exactly."""
+    found = zip(api.load(release).predict(list(test)), test.values(), strict=True)
+    errors = accumulate(each.value != call for each, call in sorted(found, key=lambda pair: -pair[0].confidence))
+    return sum(count <= round((1 - RIGHT) * len(test)) for count in errors) / len(test)
 
 
 def main() -> None:

@@ -166,7 +166,7 @@ def _lowest(
         value, slope = loss(weights := usual * np.exp(logs))
         return (value + PRIOR * logs @ logs) / rows, (slope * weights + 2 * PRIOR * logs) / rows
 
-    best = minimize(penalised, 0 * usual, jac=True, bounds=[(-4, 2)] * len(usual), options={"maxfun": 12, "ftol": 1e-3})
+    best = minimize(penalised, 0 * usual, jac=True, bounds=[(-4, 2)] * len(usual), options={"maxfun": 15, "ftol": 1e-5})
     return usual * np.exp(best.x), best.fun * rows
 
 
