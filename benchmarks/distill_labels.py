@@ -1,6 +1,6 @@
 """Measure what unlabelled rows add to a few labelled ones, when there is no teacher.
 
-`distill` gets some rows of each label, and the other rows without theirs. `dinah-mini` gets the labelled rows alone,
+`distill` gets some rows of each label, and the other rows without theirs. A second job gets the labelled rows alone,
 and the same minutes.
 """
 
@@ -8,7 +8,6 @@ import csv
 from collections import Counter
 from pathlib import Path
 
-from harness import alambique
 from task_models import distilled, marks, parser, show_difference, shuffled, write_rows
 
 
@@ -30,9 +29,7 @@ def main() -> None:
 
     student = distilled(write_rows(work / "mixed.jsonl", rows), work / "distilled", arguments.minutes)
     of_student = marks("distilled", student["run"], test, work, "--decisions")
-    flags = "--data", few, "--minutes", arguments.minutes, "--out", work / "alone"
-    alambique("train", "dinah-mini", *flags)
-    of_alone = marks("alone", work / "alone", test, work, "--decisions")
+    of_alone = marks("alone", distilled(few, work / "alone", arguments.minutes)["run"], test, work, "--decisions")
     show_difference("With unlabelled rows against without", of_student, of_alone)
 
 

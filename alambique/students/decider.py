@@ -86,7 +86,8 @@ class DecisionStudent:
     def _is_worth_trying(self, brief: Brief, standings: Sequence[Standing], seconds: float, recipe: str) -> bool:
         labels, size = {row.answer for row in brief.train}, brief.wishes.size
         enough = brief.wishes.contest.decision_rows_a_label * len(labels)
-        few = len(brief.train) < enough and not any(each.candidate.teacher for each in standings)
+        real = sum(row.origin != "written" for row in brief.train)  # Written rows say little more than the names.
+        few = real < enough and not any(each.candidate.teacher for each in standings)
         fits = (not size or size >= PARAMETERS[recipe]) and "" not in labels and 1 < len(labels) <= 1000
         short = all(len(row.prompt.text) <= LONGEST_CHARS for row in brief.train)
         failed = any(each.score is None for each in standings)  # An encoder could not be had.
