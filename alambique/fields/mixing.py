@@ -153,8 +153,9 @@ def repays_its_size(larger: tuple[float, float | None], smaller: tuple[float, fl
     Scores within NOISE of each other often swap places on fresh rows, and a clearly lower loss seldom does.
     """
     (score, loss), (other_score, other_loss) = larger, smaller
-    surer = loss is not None and other_loss is not None and loss < LOSS_TIE * other_loss and other_score < 1
-    return score > other_score + (-NOISE if surer else TIE)
+    if loss is None or other_loss is None:
+        return score > other_score + TIE
+    return score > other_score + (-NOISE if loss < LOSS_TIE * other_loss and other_score < 1 else NOISE)
 
 
 def _lowest(

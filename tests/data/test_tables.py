@@ -189,6 +189,14 @@ def test_a_sheet_is_chosen_after_a_hash_and_the_default_is_named(tmp_path, caplo
         texts(f"{book}#Maio")
 
 
+def test_a_cover_sheet_is_passed_over_but_a_short_list_is_not(tmp_path):
+    table = [["texto", "id"], ["a", 1]]
+    assert texts(workbook(tmp_path / "a.xlsx", Capa=[["Exportado em 10/10/2026."], ["Uso interno"]], Dados=table)) == [
+        "a"
+    ]
+    assert texts(workbook(tmp_path / "b.xlsx", Lista=[["texto"], ["b"]], Dados=table)) == ["b"]
+
+
 def test_a_workbook_that_cannot_be_read_is_refused(tmp_path, saved):
     with pytest.raises(InputError, match="cell A2: holds a formula with no stored result"):
         texts(workbook(tmp_path / "a.xlsx", Folha=[["texto"], ['=UPPER("a")']]))

@@ -166,7 +166,7 @@ def test_an_interrupted_contest_keeps_its_candidates(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("larger", "winner"),
-    [((0.901, None), 10), ((0.91, None), 99), ((0.9, 0.2), 99), ((0.89, 0.2), 99), ((0.9, 0.295), 10)],
+    [((0.901, None), 10), ((0.91, None), 99), ((0.9, 0.2), 99), ((0.89, 0.2), 99), ((0.91, 0.295), 10)],
 )
 def test_of_two_that_tie_the_smaller_wins(larger, winner):
     candidate = Candidate("a", "fields", "field-linear", {})

@@ -17,10 +17,20 @@ from xlfmt import format_value
 
 from alambique.data.files.data_file import DataFile, row_error
 from alambique.data.files.header import plain_name
-from alambique.data.files.tables import HEAD_LINES, Implied, IsHeader, Numbered, find_header, guess_header, named_cells
+from alambique.data.files.tables import (
+    HEAD_LINES,
+    Implied,
+    IsHeader,
+    Numbered,
+    find_header,
+    guess_header,
+    is_heading,
+    named_cells,
+)
 from alambique.formatting import first_few
 
 MAX_UNPACKED_BYTES = 1 << 30
+NOTE_LINES = 10  # A sheet of no more lines, of one cell each and with no heading, is a cover or a note.
 # openpyxl lets through whatever its zip and XML parsers raise. The XML parser's error is a SyntaxError.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError, AttributeError)
 MERGED = re.compile(rb"<(?:\w+:)?mergeCell [^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
@@ -65,15 +75,22 @@ def stored_cells(file: DataFile) -> Iterator[Any]:
         yield from _cells(workbook[file.sheet])
 
 
+def _first_rows(sheet: Any) -> list[list[Any]]:
+    """Return the values of the first rows that have any."""
+    rows = ([cell.value for cell in row if cell.value is not None] for row in _cells(sheet))
+    return list(islice(filter(None, rows), NOTE_LINES + 1))
+
+
+def _is_note(rows: list[list[Any]]) -> bool:
+    return len(rows) == sum(map(len, rows)) <= NOTE_LINES and not is_heading(str(rows[0][0]))
+
+
 def with_sheet(file: DataFile) -> DataFile:
-    """Return the file with the exact name of its sheet, by default the first visible one that holds anything."""
+    """Return the file with the exact name of its sheet, by default the first visible one that is more than a note."""
     with _opened(replace(file, sheet=None)) as workbook:
         names = [sheet.title for sheet in workbook.worksheets]
-        filled = [
-            sheet.title
-            for sheet in workbook.worksheets
-            if sheet.sheet_state == "visible" and any(cell.value is not None for row in _cells(sheet) for cell in row)
-        ]
+        heads = {sheet.title: _first_rows(sheet) for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+    filled = sorted((name for name in heads if heads[name]), key=lambda name: _is_note(heads[name]))
     if file.sheet:
         alike = [name for name in names if plain_name(name) == plain_name(file.sheet)]
         if not alike:
