@@ -189,12 +189,11 @@ def test_a_sheet_is_chosen_after_a_hash_and_the_default_is_named(tmp_path, caplo
         texts(f"{book}#Maio")
 
 
-def test_a_cover_sheet_is_passed_over_but_a_short_list_is_not(tmp_path):
-    table = [["texto", "id"], ["a", 1]]
-    assert texts(workbook(tmp_path / "a.xlsx", Capa=[["Exportado em 10/10/2026."], ["Uso interno"]], Dados=table)) == [
-        "a"
-    ]
-    assert texts(workbook(tmp_path / "b.xlsx", Lista=[["texto"], ["b"]], Dados=table)) == ["b"]
+def test_a_cover_sheet_is_never_taken_for_the_data(tmp_path):
+    book = workbook(tmp_path / "a.xlsx", Capa=[["Exportado hoje"], ["Uso interno"]], Dados=[["texto", "id"], ["a", 1]])
+    with pytest.raises(InputError, match=r"Capa, looks like a cover.*a\.xlsx#Dados"):
+        texts(book)
+    assert texts(f"{book}#Dados") == ["a"]
 
 
 def test_a_workbook_that_cannot_be_read_is_refused(tmp_path, saved):

@@ -24,13 +24,12 @@ from alambique.data.files.tables import (
     Numbered,
     find_header,
     guess_header,
-    is_heading,
     named_cells,
 )
 from alambique.formatting import first_few
 
 MAX_UNPACKED_BYTES = 1 << 30
-NOTE_LINES = 10  # A sheet of no more lines, of one cell each and with no heading, is a cover or a note.
+NOTE_LINES = 10  # A sheet of no more lines, of one cell each, may be a cover or a note.
 # openpyxl lets through whatever its zip and XML parsers raise. The XML parser's error is a SyntaxError.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError, AttributeError)
 MERGED = re.compile(rb"<(?:\w+:)?mergeCell [^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
@@ -82,21 +81,24 @@ def _first_rows(sheet: Any) -> list[list[Any]]:
 
 
 def _is_note(rows: list[list[Any]]) -> bool:
-    return len(rows) == sum(map(len, rows)) <= NOTE_LINES and not is_heading(str(rows[0][0]))
+    return len(rows) == sum(map(len, rows)) <= NOTE_LINES
 
 
 def with_sheet(file: DataFile) -> DataFile:
-    """Return the file with the exact name of its sheet, by default the first visible one that is more than a note."""
+    """Return the file with the exact name of its sheet, by default the first visible one that holds anything."""
     with _opened(replace(file, sheet=None)) as workbook:
         names = [sheet.title for sheet in workbook.worksheets]
         heads = {sheet.title: _first_rows(sheet) for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
-    filled = sorted((name for name in heads if heads[name]), key=lambda name: _is_note(heads[name]))
+    filled = [name for name in heads if heads[name]]
     if file.sheet:
         alike = [name for name in names if plain_name(name) == plain_name(file.sheet)]
         if not alike:
             problem = f"no sheet {file.sheet!r:.60} (found: {first_few(names, 20)}). Check what follows the #."
             raise row_error(replace(file, sheet=None), "", problem)
         return replace(file, sheet=file.sheet if file.sheet in names else alike[0])
+    if (tables := [name for name in filled if not _is_note(heads[name])]) and tables[0] != filled[0]:
+        advice = f"Name the one to read, as in {shlex.quote(f'{file}#{tables[0]}')}."
+        raise row_error(file, "", f"its first sheet, {filled[0]}, looks like a cover. {advice}")
     if len(filled) > 1:
         other = shlex.quote(f"{file}#{filled[1]}")
         shown = file, filled[0], first_few(filled[1:], 20), other
