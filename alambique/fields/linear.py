@@ -3,7 +3,9 @@
 Neither needs torch or a download.
 """
 
+import ctypes
 import math
+import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -123,6 +125,7 @@ def _fit_tags(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> tup
     for row in rows:
         trainer.append(context_keys(row.keys).astype(bytes).tolist(), list(map(str, row.target.tags)))
     with tempfile.TemporaryDirectory() as folder:
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).srand(1)  # CRFsuite shuffles with C's rand().
         trainer.train(file := str(Path(folder, "crf")))
         with pycrfsuite.Tagger().open(file) as tagger:
             found = tagger.info()

@@ -52,6 +52,8 @@ def leaves_no_trace():
     yield
     after = process_state()
     assert [name for name in before if after[name] != before[name]] == []
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(2)  # transformers shuts its loading threads down without waiting for them.
     assert set(threading.enumerate()) <= threads
 
 

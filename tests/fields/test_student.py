@@ -62,6 +62,13 @@ def test_unspaced_text_is_read_by_the_linear_student(tmp_path):
     assert right_share(tmp_path / "run", trips(60, unseen=True)) >= 0.9
 
 
+def test_a_linear_student_is_the_same_whatever_was_fitted_before(tmp_path):
+    for name, count in (("first", 100), ("between", 60), ("again", 100)):
+        api.train("field-linear", data=orders(count), out=tmp_path / name)
+    first, again = ((tmp_path / name / "model" / "model.onnx").read_bytes() for name in ("first", "again"))
+    assert first == again
+
+
 def test_a_student_of_sentences_reads_a_whole_document_and_refuses_one_past_its_limit(reader):
     rows = orders(60)
     (found,) = api.load(reader).predict(["\n".join(row["prompt"] for row in rows)])
