@@ -68,6 +68,7 @@ def demo(
     result = run_demo(data, out, minutes, device, command)
     rows = [(model["model"], f"{model['parameters']:,}", f"{model['bpb']:.3f}") for model in result["models"]]
     adapter, task = result["adapter"], result["task"]
+    predicting = "predict", Path(task["file"]).parent, "--data", out / "new-orders.jsonl", "--out", out / "answers.csv"
     lines = [
         "",
         *table([("language model", "parameters", "bits per byte on held-out text"), *rows]),
@@ -78,8 +79,7 @@ def demo(
         f"\nA model of {task['parameters']:,} parameters learned to read a shop's orders. It gets {task['score']:.0%} "
         f"of {task['n']} messages exactly right, whose names, products and cities it never saw:",
         *(f"\n  {each['input']}\n  {one_line(each['got'], 200)}" for each in task["answers"]),
-        f"\nIt runs in llama.cpp:\n  llama-completion -m {shlex.quote(task['file'])} --temp 0 -no-cnv "
-        f"-p {shlex.quote(task['answers'][0]['input'])}",
+        f"\nIt answers a file with:\n  alambique {shlex.join(map(str, predicting))}",
         f"\nTry next:\n  {result['next']}\n  alambique distill --data YOUR-ROWS.csv --out my-task",
     ]
     show(context, result, as_json, lines)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EVERY_SECONDS = 20
+EVERY_SECONDS = 10
 
 log = logging.getLogger(__name__)
 

@@ -87,7 +87,9 @@ class DecisionStudent:
         labels, size = {row.answer for row in brief.train}, brief.wishes.size
         enough = brief.wishes.contest.decision_rows_a_label * len(labels)
         real = sum(row.origin != "written" for row in brief.train)  # Written rows say little more than the names.
-        few = real < enough and not any(each.candidate.teacher for each in standings)
+        # Rows that were chosen for a teacher are the hard ones, and a self-taught network makes far more of those.
+        were_chosen = brief.can_teach and 2 * sum(row.origin == "teacher" for row in brief.train) > real
+        few = real < enough and not were_chosen
         fits = (not size or size >= PARAMETERS[recipe]) and "" not in labels and 1 < len(labels) <= 1000
         short = all(len(row.prompt.text) <= LONGEST_CHARS for row in brief.train)
         failed = any(each.score is None for each in standings)  # An encoder could not be had.
