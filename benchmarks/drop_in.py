@@ -4,8 +4,8 @@
 
 Rows have a `prompt` and, as `completion`, JSON with an `intent` and `slots`, as hwu64's and snips's do. Each intent
 becomes a tool, under a system prompt of 2,500 characters. The fallback is a stand-in that knows the answers. The
-targets are 96% right with 45% by the student on hwu64, and 98% with 85% on snips, which asks for an --accuracy of
-0.965; then 3 ms over the model's own time at the median, and no failure in 10,000 requests from 32 clients. The
+targets are 96% right with 45% by the student on hwu64, and 98% with 85% on snips, at an --accuracy that suits each;
+then 3 ms over the model's own time at the median, and no failure in 10,000 requests from 32 clients. The
 clients and the stand-in share the server's cores.
 """
 
