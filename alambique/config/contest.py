@@ -15,6 +15,7 @@ class Contest(Section):
     easy: Share
     hard: Share
     large_layers: Whole
+    few_rows_a_label: Whole
     teacher_share: Share
     before_generator_share: Share
     span_layers: Whole

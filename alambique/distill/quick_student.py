@@ -21,7 +21,7 @@ from alambique.fields.batches import FrozenLayers
 from alambique.fields.dataset import prepare
 from alambique.fields.encoder import load_encoder
 from alambique.fields.linear import fit_linear
-from alambique.fields.more_rows import unanswered_row
+from alambique.fields.locating import Text
 from alambique.fields.saving import linear_part, save_student
 from alambique.models.resolve import resolve
 from alambique.recipes.builtin import builtin_file
@@ -85,7 +85,7 @@ class QuickStudent:
 
     def _encode(self, layers: FrozenLayers, texts: Sequence[str]) -> np.ndarray:
         new = [text for text in dict.fromkeys(texts) if text not in self._vectors]
-        found = layers.sentences([unanswered_row(text[:ENCODED_CHARS]) for text in new])
+        found = layers.sentences([Text(text[:ENCODED_CHARS]) for text in new])
         self._vectors.update((text, each / np.linalg.norm(each)) for text, each in zip(new, found, strict=True))
         return np.stack([self._vectors[text] for text in texts])
 

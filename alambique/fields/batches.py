@@ -12,10 +12,10 @@ from tokenizers import Tokenizer
 from alambique.data.rows.corpus import stable_order
 from alambique.fields.encoder import Encoder
 from alambique.fields.graph import Graph
+from alambique.fields.locating import Text
 from alambique.fields.losses import Wanted, padded
 from alambique.fields.network import Inputs
 from alambique.fields.network_graph import add_encoder
-from alambique.fields.targets import Row
 from alambique.models.progress import Progress
 from alambique.runtime.student import open_session, token_inputs, usable_cores
 
@@ -32,7 +32,7 @@ class Frozen:
 
 @dataclass(frozen=True)
 class Item:
-    features: np.ndarray  # [words, 4]
+    features: np.ndarray  # [words, features]
     frozen: Frozen | None
     wanted: Wanted
 
@@ -47,27 +47,28 @@ class FrozenLayers:
         graph.output("sentence", encoded.sentence, 1, encoder.hidden)
         self._session = open_session(graph.serialised())
 
-    def run(self, rows: Sequence[Row]) -> list[Frozen]:
-        return self._each(self._run, rows)
+    def run(self, texts: Sequence[Text]) -> list[Frozen]:
+        return self._each(self._run, texts)
 
-    def sentences(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        """Return only each row's sentence vector, which takes far less memory."""
-        return self._each(lambda row: self._run(row).sentence, rows)
+    def sentences(self, texts: Sequence[Text]) -> list[np.ndarray]:
+        """Return only each text's sentence vector, which takes far less memory."""
+        return self._each(lambda text: self._run(text).sentence, texts)
 
-    def _each(self, encode: Callable[[Row], T], rows: Sequence[Row]) -> list[T]:
-        progress, found = Progress(len(rows), "rows encoded"), []
+    def _each(self, encode: Callable[[Text], T], texts: Sequence[Text]) -> list[T]:
+        progress, found = Progress(len(texts), "rows encoded"), []
         pool = ThreadPoolExecutor(usable_cores())
         try:
-            for frozen in pool.map(encode, rows):
+            for frozen in pool.map(encode, texts):
                 found.append(frozen)
                 progress.advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
         return found
 
-    def _run(self, row: Row) -> Frozen:
-        given = token_inputs(self._tokenizer, row.text.text, row.text.words, self._window)
-        vectors, sentence = self._session.run(None, given | {"word_keys": row.keys})
+    def _run(self, text: Text) -> Frozen:
+        given = token_inputs(self._tokenizer, text.text, text.words, self._window)
+        given["word_keys"] = np.empty((len(text.words), 1), np.int64)  # The encoder only counts these.
+        vectors, sentence = self._session.run(None, given)
         return Frozen(torch.from_numpy(vectors).half().numpy(), sentence[0])  # numpy converts one number at a time.
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from alambique.errors import InputError
 from alambique.fields.locating import Text
 from alambique.fields.planning import learn_plan
+from alambique.fields.questions import with_question
 from alambique.fields.targets import Aligner, Row, with_guide
 from alambique.models.progress import Progress
 from alambique.runtime.plan import Plan
 from alambique.runtime.student import MAX_CHARS
-from alambique.runtime.words import word_keys
 from alambique.task.description import Task, describe_task, spelt
 from alambique.task.example import Example
 from alambique.task.grounding import ungrounded
@@ -66,10 +66,10 @@ def prepare(
     wrong = [False] * len(train) if keeps_all or task.kind != "json" else ungrounded(train)
     train = [each for each, is_wrong in zip(train, wrong, strict=True) if not is_wrong]
     read = [(Text(each.prompt.text), task.value_of(each.answer or "")) for each in (*train, *dev)]
-    learned = plan or learn_plan(read[: len(train)], task.kind)
+    learned = plan or with_question(learn_plan(read[: len(train)], task.kind), read[: len(train)])
     aligner, progress, rows = Aligner(learned), Progress(len(read), "rows aligned"), []
     for (text, value), example in zip(read, (*train, *dev), strict=True):
-        rows.append(Row(text, word_keys(text.text, text.words), aligner.target(text, value, example.spans)))
+        rows.append(Row.of(learned, text, aligner.target(text, value, example.spans)))
         progress.advance(1)
     learned = plan or with_guide(learned, [row.target for row in rows[: len(train)]])
     unanswered = [each.prompt.text for each in examples if each.answer is None]

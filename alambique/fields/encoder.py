@@ -15,13 +15,13 @@ from safetensors import safe_open
 from alambique.errors import InputError
 
 WINDOW = 256  # The encoder reads at most this many tokens at once.
-# Each of our names maps to how the names of BERT, RoBERTa and DistilBERT end.
+# Each of our names maps to how the names of BERT, RoBERTa, DistilBERT and MPNet end.
 _LAYER_NAMES = {
-    "query": "attention.self.query|attention.q_lin",
-    "key": "attention.self.key|attention.k_lin",
-    "value": "attention.self.value|attention.v_lin",
-    "out": "attention.output.dense|attention.out_lin",
-    "attended": "attention.output.LayerNorm|sa_layer_norm",
+    "query": "attention.self.query|attention.q_lin|attention.attn.q",
+    "key": "attention.self.key|attention.k_lin|attention.attn.k",
+    "value": "attention.self.value|attention.v_lin|attention.attn.v",
+    "out": "attention.output.dense|attention.out_lin|attention.attn.o",
+    "attended": "attention.output.LayerNorm|sa_layer_norm|attention.LayerNorm",
     "up": "intermediate.dense|ffn.lin1",
     "down": "output.dense|ffn.lin2",
     "finished": "output.LayerNorm|output_layer_norm",
@@ -39,6 +39,7 @@ class Encoder:
     layers: list[dict[str, Affine]]
     heads: int
     epsilon: float
+    distances: np.ndarray | None = None  # [heads, 2 · WINDOW - 1]: MPNet adds these to attention, by key minus query.
 
     @property
     def hidden(self) -> int:
@@ -78,8 +79,9 @@ def load_encoder(folder: Path, config: dict[str, Any], layers: int, kept_tokens:
         return found | {"qkv": (np.concatenate(weights), np.concatenate(biases))}
 
     tokens, positions = read("word_embeddings.weight"), read("position_embeddings.weight")
-    positions = positions[2:] if config["model_type"] in ("roberta", "xlm-roberta", "camembert") else positions
-    if config["model_type"] != "distilbert":
+    family = config["model_type"]
+    positions = positions[2:] if family in ("roberta", "xlm-roberta", "camembert", "mpnet") else positions
+    if family not in ("distilbert", "mpnet"):
         positions = positions + read("token_type_embeddings.weight")[0]
     return Encoder(
         tokens=tokens if kept_tokens is None else tokens[kept_tokens],
@@ -88,4 +90,12 @@ def load_encoder(folder: Path, config: dict[str, Any], layers: int, kept_tokens:
         layers=list(map(layer, range(min(layers, config.get("num_hidden_layers") or config["n_layers"])))),
         heads=config.get("num_attention_heads") or config["n_heads"],
         epsilon=config.get("layer_norm_eps", 1e-12),
+        distances=read("relative_attention_bias.weight")[_distance_buckets()].T.copy() if family == "mpnet" else None,
     )
+
+
+def _distance_buckets() -> np.ndarray:
+    import torch
+    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
+
+    return MPNetEncoder.relative_position_bucket(torch.arange(1 - WINDOW, WINDOW)).numpy()

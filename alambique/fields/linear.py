@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
+from alambique.fields.more_rows import Swaps
 from alambique.fields.targets import Row, taught_heads
 from alambique.runtime.plan import Plan
 from alambique.runtime.words import context_keys, text_keys
@@ -120,7 +121,10 @@ def _tf_idf(rows: Sequence[Row], most: int) -> tuple[np.ndarray, np.ndarray, spa
 def _fit_tags(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> tuple[Table, np.ndarray]:
     import pycrfsuite
 
-    rows = _affordable(rows, seconds * CRF_RATE / max(plan.tag_count, 20))
+    words = seconds * CRF_RATE / max(plan.tag_count, 20)
+    rows = _affordable(rows, words)
+    if (swaps := Swaps(plan, rows)).values_repeat:
+        rows = _affordable([*rows, *swaps.rows(len(rows), seed=0)], words)
     trainer = pycrfsuite.Trainer("pa", {"max_iterations": CRF_PASSES, "feature.possible_transitions": True}, False)
     for row in rows:
         trainer.append(context_keys(row.keys).astype(bytes).tolist(), list(map(str, row.target.tags)))

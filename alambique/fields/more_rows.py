@@ -1,8 +1,9 @@
-"""Make more rows for a field student to learn from: rows with swapped values, and a teacher's view of any row."""
+"""Make more rows for a field student to learn from: swapped values, the labels' names, and a teacher's view."""
 
 import random
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from alambique.fields.targets import Row, Target
 from alambique.runtime.chain import Chain, spans_in
 from alambique.runtime.plan import Node, Plan
 from alambique.runtime.student import FieldStudent
-from alambique.runtime.words import word_keys
+from alambique.task.values import Values
 
 SWAPPED_SHARE = 0.7
+FEW_NEW_WORDS = 0.02  # Under this share of words that occur once, the values are a closed list.
+FEW_ROWS_A_LABEL, NAME_COPIES = 30, 2
+_NAME_WORD = re.compile(r"[^\W\d_][^\W\d_A-Z]+|[A-Z]+(?![a-z])")
 
 
 def _free_tags(node: Node) -> set[int]:
@@ -23,20 +27,34 @@ def _free_tags(node: Node) -> set[int]:
     return set(own).union(*map(_free_tags, node.keys.values()))
 
 
-def swapped_rows(plan: Plan, rows: Sequence[Row], count: int, seed: int) -> list[Row]:
-    """Return up to `count` rows in which spans are replaced by others of their kind."""
-    free, values, draw, made = _free_tags(plan.root), defaultdict(list), random.Random(seed), list[Row]()
-    spanned = [
-        (row, spans) for row in rows if (spans := spans_in(row.target.tags.tolist())) and free & {s[0] for s in spans}
-    ]
-    for row, spans in spanned:
-        for kind, first, stop in spans:
-            values[kind].append(row.text.span((first, stop)))
-    for row, spans in draw.choices(spanned, k=count) if spanned else ():
+class Swaps:
+    """Makes rows in which spans are replaced by others of their kind."""
+
+    def __init__(self, plan: Plan, rows: Sequence[Row]) -> None:
+        self._plan, self._free = plan, set() if plan.question else _free_tags(plan.root)
+        spanned = ((row, spans_in(row.target.tags.tolist())) for row in rows)
+        self._rows = [(row, spans) for row, spans in spanned if self._free & {span[0] for span in spans}]
+        by_kind: defaultdict[Hashable, list[str]] = defaultdict(list)
+        for row, spans in self._rows:
+            for kind, first, stop in spans:
+                by_kind[kind].append(row.text.span((first, stop)))
+        self._values = Values(by_kind, (row.text.text for row, _ in self._rows))
+        # A student could then look every value up, and the dev rows would not show that it fails on a new one.
+        self.values_repeat = bool(self._rows) and self._values.new_words < FEW_NEW_WORDS
+
+    def rows(self, count: int, seed: int) -> list[Row]:
+        """Return up to `count` rows."""
+        draw = random.Random(seed)
+        chosen = draw.choices(self._rows, k=count) if self._rows else []
+        return [made for row, spans in chosen if (made := self._swapped(row, spans, draw))]
+
+    def _swapped(self, row: Row, spans: Sequence[tuple[int, int, int]], draw: random.Random) -> Row | None:
         written, at, places = "", 0, []
         for kind, first, stop in spans:
-            swaps = kind in free and draw.random() < SWAPPED_SHARE
-            value = draw.choice(values[kind]) if swaps else row.text.span((first, stop))
+            value = row.text.span((first, stop))
+            if kind in self._free and draw.random() < SWAPPED_SHARE:
+                may_make_up = self.values_repeat and self._plan.tags[kind].spelling.kind not in ("number", "date")
+                value = self._values.replacement(kind, draw, may_make_up)
             written += row.text.text[at : row.text.words[first][0]]
             places.append((kind, len(written), len(written) + len(value)))
             written, at = written + value, row.text.words[stop - 1][1]
@@ -45,14 +63,20 @@ def swapped_rows(plan: Plan, rows: Sequence[Row], count: int, seed: int) -> list
         for (kind, _, _), place in zip(places, found, strict=True):
             if place:
                 tags[place[0]], tags[place[0] + 1 : place[1]] = 2 * kind + 1, 2 * kind + 2
-        if all(found):
-            made.append(Row(text, word_keys(text.text, text.words), Target(tags, row.target.labels)))
-    return made
+        return Row.of(self._plan, text, Target(tags, row.target.labels)) if all(found) else None
 
 
-def unanswered_row(written: str) -> Row:
+def name_rows(plan: Plan, answered: int) -> list[Row]:
+    """Return each label's name as a row of that label, if there are few `answered` rows of each."""
+    if answered >= FEW_ROWS_A_LABEL * len(plan.labels):
+        return []
+    names = {index: " ".join(_NAME_WORD.findall(label)).lower() for index, label in enumerate(plan.labels)}
+    return NAME_COPIES * [untagged_row(plan, name, {0: [index]}) for index, name in names.items() if len(name) > 2]
+
+
+def untagged_row(plan: Plan, written: str, labels: dict[int, list[int]]) -> Row:
     text = Text(written)
-    return Row(text, word_keys(written, text.words), Target(np.zeros(len(text.words), np.int64), {}))
+    return Row.of(plan, text, Target(np.zeros(len(text.words), np.int64), labels))
 
 
 def taught(teacher: FieldStudent, losses: Losses, row: Row, own: Wanted | None, share: float) -> Wanted:

@@ -15,9 +15,10 @@ from alambique.config.schema import Fields
 from alambique.fields.encoder import Encoder
 from alambique.fields.sizes import FEATURE_WIDTH
 from alambique.runtime.plan import COPY, MISSING, Plan
-from alambique.runtime.words import WORD_FEATURES
+from alambique.runtime.question import QUESTION_FEATURES
 
 FEATURE_DROPOUT = (0.25, 0.15, 0.15, 0.02)  # A word is hidden more often than its shape, as new words will be.
+QUESTION_DROPOUT = 0.05
 SENTENCE_SCALE = 0.3
 
 
@@ -25,7 +26,7 @@ SENTENCE_SCALE = 0.3
 class Inputs:
     """Holds a batch as tensors."""
 
-    features: Tensor  # [rows, words, 4]
+    features: Tensor  # [rows, words, features]
     lengths: Tensor  # [rows]
     vectors: Tensor | None  # [rows, words, width]
     sentences: Tensor | None  # [rows, hidden]
@@ -42,7 +43,8 @@ class Network(nn.Module):
         self.features = nn.Embedding(features + 1, FEATURE_WIDTH)
         nn.init.normal_(self.features.weight, std=0.1)
         self.project = nn.Linear(hidden * (2 if layers else 1), width) if encoder else None
-        given = WORD_FEATURES * FEATURE_WIDTH + (width if encoder else 0)
+        self.hiding = FEATURE_DROPOUT + (QUESTION_DROPOUT,) * (QUESTION_FEATURES if plan.question else 0)
+        given = len(self.hiding) * FEATURE_WIDTH + (width if encoder else 0)
         # Labels alone gain nothing from a BiLSTM over an encoder's layers.
         recurrent = bool(plan.tags) or not layers
         self.lstms = nn.ModuleList(nn.LSTM(given, width, batch_first=True) for _ in range(2 * recurrent))
@@ -66,7 +68,7 @@ class Network(nn.Module):
         with torch.autocast(device.type, enabled=False):
             if self.training:
                 features = features * (
-                    torch.rand(features.shape, device=device) > features.new_tensor(FEATURE_DROPOUT, dtype=torch.float)
+                    torch.rand(features.shape, device=device) > features.new_tensor(self.hiding, dtype=torch.float)
                 )
             words = self.features(features).flatten(2)
             if self.project and vectors is not None and sentences is not None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from alambique.fields.encoder import Affine, Encoder
+from alambique.fields.encoder import WINDOW, Affine, Encoder
 from alambique.fields.graph import INT, Graph
 from alambique.fields.network import FEATURE_WIDTH, SENTENCE_SCALE, Heads, Network
-from alambique.runtime.words import WORD_FEATURES
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ def _array(tensor: Tensor | nn.Module) -> np.ndarray:
 def add_encoder(graph: Graph, encoder: Encoder) -> Encoded:
     hidden, tokens = encoder.hidden, graph.input("tokens", INT, "windows", "tokens")
     places, owners = graph.input("token_places", INT, "used"), graph.input("token_words", INT, "used", 1)
-    words, ones = graph.Shape(graph.input("word_keys", INT, "words", WORD_FEATURES), end=1), np.ones(hidden, np.float32)
+    words, ones = graph.Shape(graph.input("word_keys", INT, "words", "keys"), end=1), np.ones(hidden, np.float32)
 
     def by_word(states: str) -> str:
         summed = graph.ScatterND(graph.zeros(words, [hidden]), owners, graph.Gather(states, places), reduction="add")
@@ -38,18 +37,24 @@ def add_encoder(graph: Graph, encoder: Encoder) -> Encoded:
     positions = graph.Slice(encoder.positions, [0], graph.Shape(tokens, start=1))
     states = graph.Add(graph.Reshape(states, graph.Concat(graph.Shape(tokens), [-1], axis=0)), positions)
     found = [graph.norm(graph.Reshape(states, [-1, hidden]), *encoder.norm, encoder.epsilon)]
+    bias = None
+    if encoder.distances is not None and encoder.layers:
+        keys = graph.Range(0, graph.Squeeze(graph.Shape(tokens, start=1)), 1)
+        apart = graph.Sub(graph.Add(keys, WINDOW - 1), graph.Unsqueeze(keys, [1]))
+        bias = graph.Gather(encoder.distances, apart, axis=1)
     for layer in encoder.layers:
-        found.append(_layer(graph, found[-1], layer, encoder, tokens))
+        found.append(_layer(graph, found[-1], layer, encoder, tokens, bias))
     pooled = [found[-1], found[len(encoder.layers) // 2]] if encoder.layers else found
     return Encoded(graph.Concat(*map(by_word, pooled), axis=1), graph.norm(graph.ReduceSum(found[-1], [0]), ones))
 
 
-def _layer(graph: Graph, states: str, layer: dict[str, Affine], encoder: Encoder, tokens: str) -> str:
+def _layer(graph: Graph, states: str, layer: dict[str, Affine], encoder: Encoder, tokens: str, bias: str | None) -> str:
     size = encoder.hidden // encoder.heads
     shape = graph.Concat(graph.Shape(tokens), [3, encoder.heads, size], axis=0)
     split = graph.Transpose(graph.Reshape(graph.linear(states, *layer["qkv"]), shape), perm=[2, 0, 3, 1, 4])
     query, key, value = (graph.Gather(split, part) for part in range(3))
     scores = graph.Mul(graph.MatMul(query, graph.Transpose(key, perm=[0, 1, 3, 2])), 1 / math.sqrt(size))
+    scores = graph.Add(scores, bias) if bias else scores
     mixed = graph.Transpose(graph.MatMul(graph.Softmax(scores), value), perm=[0, 2, 1, 3])
     mixed = graph.linear(graph.Reshape(mixed, [-1, encoder.hidden]), *layer["out"], levelled=False)
     states = graph.norm(graph.Add(states, mixed), *layer["attended"], encoder.epsilon)
@@ -63,9 +68,9 @@ def _exact(graph: Graph, value: str, module: nn.Linear) -> str:
 
 def add_network(graph: Graph, network: Network, known: np.ndarray, encoded: Encoded | None) -> None:
     """Add all that follows the encoder. `known` holds the word features, in the order of their embeddings."""
-    keys = graph.Reshape(graph.input("word_keys", INT, "words", WORD_FEATURES), [-1])
+    keys = graph.Reshape(graph.input("word_keys", INT, "words", "keys"), [-1])
     words = graph.embedding(graph.rows_of(keys, known), _array(network.features.weight))
-    words = graph.Reshape(words, [-1, WORD_FEATURES * FEATURE_WIDTH])
+    words = graph.Reshape(words, [-1, len(network.hiding) * FEATURE_WIDTH])
     if encoded and network.project:
         words = graph.Concat(_exact(graph, encoded.vectors, network.project), words, axis=1)
     states = graph.Gelu(_exact(graph, words, network.widen)) if network.widen else _bilstm(graph, words, network)

@@ -11,7 +11,9 @@ import numpy as np
 from alambique.fields.edits import edit_spans
 from alambique.fields.locating import Place, Text
 from alambique.runtime.plan import COPY, MISSING, Guide, Node, Plan
+from alambique.runtime.question import Echoes, question_keys
 from alambique.runtime.spelling import Spelling
+from alambique.runtime.words import word_keys
 
 ABSENT = object()  # This stands for a key that an object lacks.
 FEWEST_FOR_ALWAYS = 10
@@ -30,6 +32,11 @@ class Row:
     text: Text
     keys: np.ndarray  # [words, features]
     target: Target
+
+    @staticmethod
+    def of(plan: Plan, text: Text, target: Target) -> "Row":
+        keys = word_keys(text.text, text.words)
+        return Row(text, np.hstack([keys, question_keys(text.text, text.words, plan.question)]), target)
 
 
 def taught_heads(plan: Plan, target: Target) -> list[int]:
@@ -123,7 +130,9 @@ class Aligner:
             self._labels |= {} if node.head is None or node.empty is None else {node.head: [0]}
         else:
             places = self._text.locate(value, self._plan.tags[node.tags[0]].spelling) if node.tags else []
-            self._claims += [_Claim(node.tags[0], places, everywhere=True)] if places else []
+            if side := self._plan.question:  # Only one mention answers the question.
+                places = sorted(places, key=Echoes(self._text.text, self._text.words, side).nearness, reverse=True)
+            self._claims += [_Claim(node.tags[0], places, everywhere=not side)] if places else []
             if node.head is not None:
                 self._label(node.head, [label_text(value), *([COPY] if places else [])])
 

@@ -7,7 +7,7 @@ from alambique.runtime import student
 from alambique.runtime.plan import Plan
 from alambique.runtime.student import FORMAT, FieldStudent
 
-ENCODERS = ("bert", "electra", "distilbert", "roberta", "xlm-roberta", "camembert")
+ENCODERS = ("bert", "electra", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet")
 
 
 def is_encoder(model: ModelRef) -> bool:

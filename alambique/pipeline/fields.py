@@ -58,7 +58,7 @@ class FieldTask:
         self.inputs, self.settings = inputs, inputs.recipe.fields
         if inputs.base and not is_encoder_for_fields(inputs.base):
             raise InputError(
-                f"a field student starts from a BERT, DistilBERT or RoBERTa, which {inputs.base.name} is not."
+                f"a field student starts from a BERT, DistilBERT, RoBERTa or MPNet, which {inputs.base.name} is not."
             )
         if inputs.base and not (inputs.base.folder / "tokenizer.json").is_file():
             raise InputError(f"{inputs.base.name}: no tokenizer.json. Save its tokenizer there with save_pretrained.")
@@ -133,6 +133,8 @@ class FieldTask:
         labels = [f"{head.field} ({len(head.values):,})" for head in plan.heads]
         said = [f"{what}: {first_few(names)}." for what, names in (("Spans", spans), ("Labels", labels)) if names]
         log.info("%s", " ".join(json.dumps(each, ensure_ascii=False)[1:-1] for each in said))
+        if plan.question:
+            log.info("Each input is read as a passage, with a question in its %s lines.", plan.question)
         if left_out := self.dataset.ungrounded:
             log.info("Left out %s whose values should stand in the input, and do not.", counted(left_out, "answer"))
         return [{"source": self.inputs.training[0].name, "spans": spans, "labels": [head.field for head in plan.heads]}]

@@ -18,7 +18,7 @@ from alambique.fields.encoder import Encoder, load_encoder
 from alambique.fields.graph import Graph
 from alambique.fields.losses import Losses, Wanted
 from alambique.fields.mixing import Mixer
-from alambique.fields.more_rows import swapped_rows, taught, unanswered_row
+from alambique.fields.more_rows import Swaps, name_rows, taught, untagged_row
 from alambique.fields.neighbours import with_neighbours_votes
 from alambique.fields.network import Network
 from alambique.fields.network_graph import add_encoder, add_network
@@ -69,7 +69,8 @@ class FieldParts:
             items.append(Item(np.where(self._known[places] == row.keys, places + 1, 0), None, target))
         if not self._frozen:
             return items
-        return [replace(item, frozen=frozen) for item, frozen in zip(items, self._frozen.run(rows), strict=True)]
+        encoded = self._frozen.run([row.text for row in rows])
+        return [replace(item, frozen=frozen) for item, frozen in zip(items, encoded, strict=True)]
 
     def validate(self) -> Figures:
         outputs = network_outputs(self.model, self._dev, self._device)
@@ -99,15 +100,15 @@ def _encoder(base: ModelRef, tokenizer: Tokenizer, settings: Fields) -> Encoder:
 
 
 def _training_rows(dataset: Dataset, recipe: Recipe, teacher: FieldStudent | None) -> tuple[list[Row], list[Wanted]]:
-    """Return the user's rows, those with swapped values and, with a teacher, those that had no answer."""
+    """Return the user's rows, those that are made from them and, with a teacher, those that had no answer."""
     assert recipe.fields
     plan, most, slices = dataset.plan, recipe.fields.rows, dataset.plan.head_slices
     rows = [dataset.train[index] for index in sorted(stable_order(len(dataset.train), recipe.train.seed)[:most])]
-    rows += swapped_rows(plan, rows, recipe.fields.swapped_rows, recipe.train.seed)
+    rows += Swaps(plan, rows).rows(recipe.fields.swapped_rows, recipe.train.seed) + name_rows(plan, len(rows))
     wanted = [Wanted.of(plan, row.target, slices) for row in rows]
     if not (teacher and (distill := recipe.distill)):
         return rows, wanted
-    rows += map(unanswered_row, dataset.unanswered[: recipe.fields.unanswered_rows])
+    rows += [untagged_row(plan, text, {}) for text in dataset.unanswered[: recipe.fields.unanswered_rows]]
     share, losses = distill.kl_weight / (distill.kl_weight + distill.ce_weight), Losses(plan)
     progress, soft = Progress(len(rows), "rows read by the teacher"), []
     for row, own in zip_longest(rows, wanted):

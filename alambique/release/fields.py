@@ -11,7 +11,7 @@ from alambique.errors import InputError
 from alambique.models.resolve import ModelRef
 from alambique.models.students import load_student, stored_plan
 from alambique.release.contents import Check, Contents, Format
-from alambique.runtime import chain, decoding, plan, prediction, spelling, student, words
+from alambique.runtime import chain, decoding, plan, prediction, question, spelling, student, words
 
 RUNNER, LABEL_RUNNER = "predict.py", "decide.py"
 PROBES = "Olá, aqui é João: quero vinte cadeiras até 5 de março.", "Play it again at 7:30 pm!", ""
@@ -30,7 +30,7 @@ def choose_formats(model: ModelRef, wanted: list[Format]) -> list[Format]:
 def runner_source() -> str:
     """Return the modules of runtime/ as one file, which can be copied into any project."""
     imports, bodies = dict[str, None](), []
-    for module in (prediction, words, chain, spelling, plan, decoding, student):
+    for module in (prediction, words, question, chain, spelling, plan, decoding, student):
         source = inspect.getsource(module)
         heading = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
         imports |= dict.fromkeys(line for line in map(ast.unparse, heading) if "alambique" not in line)

@@ -64,6 +64,7 @@ class Plan:
     tags: list[Tag]
     heads: list[LabelHead]
     guide: Guide | None = None
+    question: str = ""  # If the input is a passage with a question, that stands "first" or "last".
 
     @property
     def tag_count(self) -> int:
@@ -91,4 +92,5 @@ class Plan:
 
         tags = [Tag(**tag | {"spelling": Spelling(**tag["spelling"])}) for tag in stored["tags"]]
         heads = [LabelHead(**head) for head in stored["heads"]]
-        return Plan(node(stored["root"]), tags, heads, stored["guide"] and Guide(**stored["guide"]))
+        guide = stored["guide"] and Guide(**stored["guide"])
+        return Plan(**stored | {"root": node(stored["root"]), "tags": tags, "heads": heads, "guide": guide})

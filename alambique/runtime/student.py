@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from alambique.runtime.decoding import Calibration, Decoder, softmax
 from alambique.runtime.plan import Plan
 from alambique.runtime.prediction import Prediction
+from alambique.runtime.question import question_keys
 from alambique.runtime.words import Bounds, context_keys, split_windows, split_words, text_keys, word_keys
 
 FORMAT = 1
@@ -108,13 +109,14 @@ class FieldStudent:
         if len(text) > MAX_CHARS:
             raise ValueError(f"the input has {len(text):,} characters, and the student reads {MAX_CHARS:,} at most.")
         words = split_words(text)
+        asked = question_keys(text, words, self.plan.question)  # These carry the question into every piece.
         if len(words) <= self.settings.window:
-            return words, *self._mixed(text, words)
+            return words, *self._mixed(text, words, asked)
         pieces = []
         for first, stop in split_windows(text, words, self.settings.window):
             shift = words[first][0]
             inner = [(start - shift, end - shift) for start, end in words[first:stop]]
-            pieces.append(self._mixed(text[shift : words[stop - 1][1]], inner))
+            pieces.append(self._mixed(text[shift : words[stop - 1][1]], inner, asked[first:stop]))
         logits = np.stack([each for _, each in pieces])
         joined = np.average(logits, 0, [len(each) for each, _ in pieces]) if logits.size else logits[0]
         for head, place in zip(self.plan.heads, self.decoder.slices, strict=True):
@@ -124,8 +126,8 @@ class FieldStudent:
                 joined[place] = min(logits[:, place], key=lambda each: softmax(each)[0])
         return words, np.concatenate([each for each, _ in pieces]), joined
 
-    def _mixed(self, text: str, words: Bounds) -> tuple[np.ndarray, np.ndarray]:
-        keys = word_keys(text, words)
+    def _mixed(self, text: str, words: Bounds, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        keys = np.hstack([word_keys(text, words), asked])
         given = {"word_keys": keys} if "word_keys" in self._inputs else {}
         if "context_keys" in self._inputs:
             given["context_keys"] = context_keys(keys)

@@ -28,7 +28,7 @@ def split_words(text: str) -> Bounds:
     return [match.span() for match in WORD.finditer(text)] or [(0, 0)]
 
 
-def _hash(feature: str) -> int:
+def hashed(feature: str) -> int:
     return crc32(feature.encode("utf-8", "replace"))
 
 
@@ -38,7 +38,7 @@ def _features(word: str, gap: str) -> tuple[int, ...]:
     lower = word.lower()
     shape = "".join("0" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in word)
     shape = re.sub(r"(0{5})0+|([Aa])\2+", lambda run: run[1] or run[2] * 2, shape)
-    return _hash("w" + lower), _hash("p" + lower[:3]), _hash("s" + lower[-3:]), _hash("h" + gap + shape)
+    return hashed("w" + lower), hashed("p" + lower[:3]), hashed("s" + lower[-3:]), hashed("h" + gap + shape)
 
 
 def word_keys(text: str, words: Bounds) -> np.ndarray:
@@ -53,9 +53,9 @@ def _gap(text: str, start: int) -> str:
 
 
 def context_keys(keys: np.ndarray) -> np.ndarray:
-    """Return [words, 13]: the features of each word and of its neighbours, for a linear tagger."""
+    """Return the features of each word and those of its neighbours, for a linear tagger."""
     padded = np.zeros((len(keys) + 4, WORD_FEATURES), np.int64)
-    padded[2:-2] = keys
+    padded[2:-2] = keys[:, :WORD_FEATURES]
     word, shape = padded[:, 0], padded[:, 3]
     pairs = word[1:-2] * _MIX + word[2:-1]
     columns = [word[:-4], word[1:-3], word[3:-1], word[4:], shape[1:-3], shape[3:-1], pairs[:-1], pairs[1:]]
@@ -66,7 +66,7 @@ def context_keys(keys: np.ndarray) -> np.ndarray:
 @lru_cache(1 << 16)
 def _pieces(word: str) -> tuple[int, ...]:
     word = f" {unicodedata.normalize('NFC', word)} "
-    return tuple(_hash(word[at : at + size]) for size in range(2, 6) for at in range(len(word) - size + 1))
+    return tuple(hashed(word[at : at + size]) for size in range(2, 6) for at in range(len(word) - size + 1))
 
 
 def text_keys(text: str, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

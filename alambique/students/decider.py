@@ -16,6 +16,7 @@ from alambique.models.resolve import ModelRef, resolve
 from alambique.models.students import is_encoder, is_encoder_for_fields
 from alambique.runtime.prediction import Prediction, Predictor
 from alambique.students.asking import write_surest
+from alambique.students.fields import LARGE_FOR_LABELS
 from alambique.students.protocol import Brief, Candidate, Export, ShippedAs, Standing, Wishes
 from alambique.task.description import Task
 
@@ -94,11 +95,12 @@ class DecisionStudent:
         short = all(len(row.prompt.text) <= LONGEST_CHARS for row in brief.train)
         failed = any(each.score is None for each in standings)  # An encoder could not be had.
         solved = any((each.score or 0) > 0.99 for each in standings)
+        outclassed = any(each.candidate.recipe == LARGE_FOR_LABELS for each in standings)
         return (
             few
             and fits
             and short
-            and not (failed or brief.wishes.is_offline or solved)
+            and not (failed or brief.wishes.is_offline or solved or outclassed)
             and seconds >= FEWEST_SECONDS + self.closing_seconds
         )
 

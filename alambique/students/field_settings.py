@@ -58,7 +58,8 @@ class Load:
     def of(examples: Sequence[Example], plan: Plan, linear_score: float, contest: Contest) -> "Load":
         sample = examples[:: 1 + len(examples) // 1000]
         words = sum(len(split_words(each.prompt.text)) for each in sample) / len(sample)
-        labels, swappable = sum(len(head.values) for head in plan.heads), bool(plan.tags) and plan.root.kind != "edit"
+        labels = sum(len(head.values) for head in plan.heads)
+        swappable = bool(plan.tags) and plan.root.kind != "edit" and not plan.question
         outputs = plan.tag_count + labels
         return Load(len(examples), words, bool(plan.tags), labels, swappable, outputs, linear_score, contest)
 

@@ -25,6 +25,7 @@ NAME = "fields"
 LINEAR, WORDS = "field-linear", "field-words"
 # These are the recipes for English and for other text.
 SMALL, LARGE = ("field-student", "field-multilingual"), ("field-large", "field-large-multilingual")
+LARGE_FOR_LABELS = "field-large-labels"
 STARTING_SECONDS, SAVING_SHARE = 8, 0.06  # A network needs these beside its training.
 FEWEST_SECONDS = 10
 
@@ -71,12 +72,12 @@ class FieldsStudent:
         seconds = max(seconds, FEWEST_SECONDS)
         if last is linear:
             return self._first_network(brief, load, seconds)
-        # For spans, learning from its own guesses gained a network nothing.
-        can_learn_more = brief.can_teach and brief.task.kind == "label" and not wishes.size
-        if can_learn_more and len(own) == 2 and last.score is not None:
-            return self._self_taught(brief, load, last, seconds)
-        is_hard = brief.dev_rows >= TELLING_DEV_ROWS and best < contest.hard and last.candidate.recipe in SMALL
-        return self._large_network(brief, load, seconds) if is_hard and len(own) == 2 else None
+        may_grow = len(own) == 2 and brief.dev_rows >= TELLING_DEV_ROWS and last.candidate.recipe in SMALL
+        return (
+            (self._large_for_labels(brief, load, seconds) if may_grow and best < contest.easy else None)
+            or self._self_taught(brief, load, own[1:], seconds)
+            or (self._large_network(brief, load, seconds) if may_grow and best < contest.hard else None)
+        )
 
     def _first_network(self, brief: Brief, load: Load, seconds: float) -> Candidate | None:
         # A sentence encoder is the better start for labels, and a larger, cased one for names that it never saw.
@@ -90,10 +91,21 @@ class FieldsStudent:
         )
 
     def _large_network(self, brief: Brief, load: Load, seconds: float) -> Candidate | None:
-        wishes, recipe = brief.wishes, LARGE[not brief.is_english]
+        return self._large(brief, load, LARGE[not brief.is_english], seconds, load.contest.large_layers)
+
+    def _large_for_labels(self, brief: Brief, load: Load, seconds: float) -> Candidate | None:
+        """Return a network on a large sentence encoder, which makes up for rows that are few. It needs every layer."""
+        are_few = load.rows < max(load.contest.few_rows, load.contest.few_rows_a_label * load.labels)
+        if not (are_few and brief.task.kind in ("label", "labels") and brief.is_english):
+            return None
+        layers = read_table(builtin_file(LARGE_FOR_LABELS))["fields"]["layers"]
+        return self._large(brief, load, LARGE_FOR_LABELS, seconds, layers)
+
+    def _large(self, brief: Brief, load: Load, recipe: str, seconds: float, fewest_layers: int) -> Candidate | None:
+        wishes = brief.wishes
         if wishes.base or wishes.size or wishes.is_offline or wishes.format == "gguf":
             return None
-        return self._network(brief, load, "large-network", recipe, seconds, load.contest.large_layers)
+        return self._network(brief, load, "large-network", recipe, seconds, fewest_layers)
 
     def _network(
         self, brief: Brief, load: Load, name: str, recipe: str, seconds: float, fewest_layers: int = 0
@@ -133,10 +145,16 @@ class FieldsStudent:
         sized = network_for(load, config, fields, seconds, len(brief.unanswered))
         return _taught_by(brief, teacher, "tiny", sized.settings | shape, seconds)
 
-    def _self_taught(self, brief: Brief, load: Load, teacher: Standing, seconds: float) -> Candidate | None:
-        """Return the same network again, which also learns the teacher's view of the rows that have no answer."""
-        more = with_unanswered(load, teacher.candidate.settings, len(brief.unanswered), seconds / teacher.seconds)
-        return _taught_by(brief, teacher, "self-taught", teacher.candidate.settings | more, seconds) if more else None
+    def _self_taught(self, brief: Brief, load: Load, networks: Sequence[Standing], seconds: float) -> Candidate | None:
+        """Return the best network again, which also learns its own view of the rows that have no answer."""
+        # For spans, learning from its own guesses gained a network nothing.
+        if not brief.can_teach or brief.task.kind != "label" or brief.wishes.size or networks[-1].candidate.teacher:
+            return None
+        for teacher in sorted((each for each in networks if each.loss is not None), key=lambda each: each.loss or 0.0):
+            settings = teacher.candidate.settings
+            if more := with_unanswered(load, settings, len(brief.unanswered), seconds / teacher.seconds):
+                return _taught_by(brief, teacher, "self-taught", settings | more, seconds)
+        return None
 
     def exports(self, wishes: Wishes) -> list[Export]:
         """Return one way: it was trained on the int8 encoder's own vectors, so rounding costs it nothing."""

@@ -1,31 +1,21 @@
 """Swap the values that a JSON answer copies from its prompt, so that a student learns to copy and not to recall.
 
-A value is replaced, in the prompt and the answer alike, by another of the same field. Where a field's values seldom
-repeat, as with names, some replacements are made up from pieces of others, since the next value will be new too. Where
-no field's words are ever new, most replacements are made up, or a student could look every value up and never copy.
+A value is replaced in the prompt and the answer alike, by another of the same field or by a made-up one.
 A value that another field follows from is replaced only by one that keeps that field right, if any is known.
 """
 
 import json
 import random
-import re
-import string
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from alambique.task.dependence import Case, Dependence
 from alambique.task.fields import Fields, Leaf, Path, leaves, places
+from alambique.task.values import Values
 
 Pair = tuple[str, str]
-MADE_UP = 0.5  # This share of replacements is made up, in a field whose values never repeat.
-MADE_UP_IF_ALL_REPEAT = 0.9
-ENOUGH_NEW_WORDS = 0.1  # If this share of the values' words occurs once, the rows teach copying by themselves.
-KEPT_WORDS = 0.3
-ODD_LETTERS = 0.4
-LONGER = 0.25  # A made-up phrase gains a word of any field this often, since new values come in new lengths too.
-LETTERS = re.compile(r"[^\W\d_]+")
 
 
 @dataclass(frozen=True)
@@ -46,61 +36,22 @@ class Swapper:
     def __init__(self, pairs: Sequence[Pair], rate: float) -> None:
         self._pairs, self._rate = pairs, rate
         self._slots = _safe_slots(pairs)
-        self._values: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
-        for slot in (slot for slots in self._slots for slot in slots):
-            self._values[slot.kind].append(slot.case.value)
-        words = [word for values in self._values.values() for value in values for word in value.split()]
-        least = MADE_UP_IF_ALL_REPEAT * max(0.0, 1 - _novelty(words) / ENOUGH_NEW_WORDS)
-        self._made_up = {kind: max(MADE_UP * _novelty(values), least) for kind, values in self._values.items()}
-        self._phrases = {kind for kind, values in self._values.items() if any(" " in value for value in values)}
-        self._value_words = words
-        self._words = sorted({word for prompt, _ in pairs for word in LETTERS.findall(prompt.lower())} | {"a"})
-        self._letters = sorted({*"".join(self._words), *string.ascii_lowercase})
+        by_kind: defaultdict[Hashable, list[str]] = defaultdict(list)
+        for slot in chain.from_iterable(self._slots):
+            by_kind[slot.kind].append(slot.case.value)
+        self._values = Values(by_kind, (prompt for prompt, _ in pairs))
 
     def vary(self, index: int, draw: random.Random) -> Pair:
         """Return the pair at `index`, with each copied value replaced at the swapper's rate."""
         prompt, answer = self._pairs[index]
-        new = [(slot, self._replacement(slot, draw)) for slot in self._slots[index] if draw.random() < self._rate]
+        swapped = (slot for slot in self._slots[index] if draw.random() < self._rate)
+        new = [(slot, self._values.replacement(slot.kind, draw, may_make_up=not slot.tied)) for slot in swapped]
         for slot, value in sorted(new, key=lambda each: -each[0].case.start):
             prompt = prompt[: slot.case.start] + value + prompt[slot.case.start + len(slot.case.value) :]
         escapes = answer.isascii() and "\\u" in answer
         for (start, stop), value in sorted(((span, v) for slot, v in new for span in slot.in_answer), reverse=True):
             answer = answer[:start] + json.dumps(value, ensure_ascii=escapes)[1:-1] + answer[stop:]
         return prompt, answer
-
-    def _replacement(self, slot: _Slot, draw: random.Random) -> str:
-        values = self._values[slot.kind]
-        value = _pick(values, draw)
-        if slot.tied or draw.random() >= self._made_up[slot.kind]:
-            return value
-        words = value.split()
-        while slot.kind in self._phrases and draw.random() < LONGER:
-            words.insert(1 + int(draw.random() * len(words)), _pick(self._value_words, draw))
-        return " ".join(self._new_word(word, _pick(_pick(values, draw).split(), draw), draw) for word in words)
-
-    def _new_word(self, word: str, other: str, draw: random.Random) -> str:
-        """Return `word`, or `other`, or a word like neither that has the case of `word`. Digits are drawn anew."""
-        if any(letter.isdigit() for letter in word):
-            return "".join(_pick(string.digits, draw) if letter.isdigit() else letter for letter in word)
-        choice = draw.random()
-        if len(word) < 3 or choice < KEPT_WORDS:
-            return word if min(len(word), len(other)) < 3 or choice < KEPT_WORDS / 2 else other
-        start, end = _pick(self._words, draw), word.lower()
-        new = start[: 1 + int(draw.random() * min(len(start), 5))] + end[1 + int(draw.random() * (len(end) - 1)) :]
-        if draw.random() < ODD_LETTERS:  # Every letter must come up, or its token would never be learned.
-            place = int(draw.random() ** 2 * len(new))
-            new = new[:place] + _pick(self._letters, draw) + new[place + 1 :]
-        return new.upper() if word.isupper() else new.capitalize() if word[0].isupper() else new
-
-
-def _novelty(items: Sequence[str]) -> float:
-    """Return the share of items that were seen once, which estimates how often the next one is new (Good-Turing)."""
-    return sum(count == 1 for count in Counter(items).values()) / (len(items) + 10)
-
-
-def _pick(items: Sequence[str], draw: random.Random) -> str:
-    # Python promises the same numbers in every version from `random` alone, and not from `choice`.
-    return items[int(draw.random() * len(items))]
 
 
 def _safe_slots(pairs: Sequence[Pair]) -> list[list[_Slot]]:

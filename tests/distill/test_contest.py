@@ -30,7 +30,11 @@ def names(result):
 
 
 def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, tmp_path):
-    overrides = {"budget.steps": 30, "contest.hard": 0}  # The larger encoder would be a long download.
+    overrides = {
+        "budget.steps": 30,
+        "contest.hard": 0,
+        "contest.easy": 0,
+    }  # The larger encoder would be a long download.
     result = api.distill(data=NOISY, out=tmp_path / "job", minutes=1, overrides=overrides)
     assert names(result) == ["linear", "network"] and result["student"]["file"].endswith("model.onnx")
     network = tmp_path / "job" / ("student" if result["candidates"][1]["chosen"] else "candidates/network")
@@ -42,7 +46,7 @@ def test_the_default_path_for_labels_ends_in_an_onnx_file_that_decides(minilm, t
     alambique("verify", result["release"])
 
 
-@pytest.mark.parametrize("recipe", [*fields.SMALL, *fields.LARGE])
+@pytest.mark.parametrize("recipe", [*fields.SMALL, *fields.LARGE, fields.LARGE_FOR_LABELS])
 def test_a_student_of_each_default_encoder_has_a_licence(minilm, recipe, tmp_path):
     base = fields.resolve(read_table(builtin_file(recipe))["model"]["base"])  # This fetches no weights.
     Inheritance(base).write(tmp_path, "A student", "It was trained.", "")
@@ -183,10 +187,21 @@ def test_a_self_taught_network_replaces_its_teacher_unless_dev_is_clearly_agains
 
 def test_unanswered_rows_teach_a_network_of_labels_through_their_neighbours(minilm, tmp_path):
     rows = [*NOISY[:200], *({"text": row["text"]} for row in NOISY[200:])]
-    result = api.distill(data=rows, out=tmp_path / "job", overrides={"budget.steps": 30, "contest.hard": 0})
+    result = api.distill(
+        data=rows, out=tmp_path / "job", overrides={"budget.steps": 30, "contest.hard": 0, "contest.easy": 0}
+    )
     assert names(result) == ["linear", "network", "self-taught"] and result["student"]["score"] > 0.7
     run = tmp_path / "job" / ("student" if result["candidates"][2]["chosen"] else "candidates/self-taught")
     assert summary_of(run)["sources"]["corpus"]["rows"] > result["rows"]["train"] + 100
+
+
+@pytest.mark.parametrize(("few_rows", "large"), [(2000, ["large-network"]), (0, [])])
+def test_few_rows_of_english_labels_get_the_large_encoder_too(minilm, few_rows, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(fields, "LARGE_FOR_LABELS", fields.SMALL[0])  # The real one would be a long download.
+    overrides = {"budget.steps": 5, "contest.hard": 0, "contest.few_rows": few_rows, "contest.few_rows_a_label": 0}
+    rows = [*NOISY[:300], *({"text": row["text"]} for row in NOISY[300:])]
+    result = api.distill(data=rows, out=tmp_path / "job", overrides=overrides | {"contest.decision_rows_a_label": 0})
+    assert names(result) == ["linear", "network", *large, "self-taught"]
 
 
 def test_the_contest_s_own_keys_are_checked_before_any_work(tmp_path):

@@ -35,11 +35,14 @@ def pieces():
     return tokenizer
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta"])
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "MPNet"])
 def test_the_int8_graph_gives_the_states_of_transformers(family, tmp_path):
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(**SHAPE, intermediate_size=128, hidden_dim=128)
-    (model := getattr(transformers, f"{family}ForMaskedLM")(config).eval()).save_pretrained(tmp_path)
+    model = getattr(transformers, f"{family}ForMaskedLM")(config).eval()
+    if family == "MPNet":  # At its first size, the bias would be lost in the rounding.
+        model.mpnet.encoder.relative_attention_bias.weight.data *= 30
+    model.save_pretrained(tmp_path)
     encoder, text = (
         load_encoder(tmp_path, json.loads((tmp_path / "config.json").read_bytes()), 2, None),
         "play some jazzy song, now",
