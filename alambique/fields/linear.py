@@ -1,4 +1,4 @@
-"""Fit the linear part of a field student in seconds: an SVM on TF-IDF for labels, and a CRF on word features for spans.
+"""Fit the linear part of a field student in seconds: an SVM on terms for labels, and a CRF on word features for spans.
 
 Neither needs torch or a download.
 """
@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from alambique.fields.more_rows import Swaps
 from alambique.fields.targets import Row, taught_heads
+from alambique.fields.terms import weighted_terms
 from alambique.runtime.plan import Plan
-from alambique.runtime.words import context_keys, text_keys
+from alambique.runtime.words import context_keys
 
 MOST_WEIGHTS = 1_500_000  # Each table keeps its largest weights, at three bytes each.
 MOST_DENSE = 30_000_000  # liblinear holds a weight for every feature and label.
@@ -28,6 +30,7 @@ FEATURES_COST = 20  # Making the features takes as long as fitting this many lab
 # One core of 2020 gets through this many features × labels, or words × tags, in a second.
 SVM_RATE, CRF_RATE = 25e6, 0.5e6
 CRF_PASSES = 10
+LONG_WORDS = 100
 NEVER = -3.0  # This is the margin of a label that no training row has.
 
 
@@ -37,7 +40,7 @@ class Table:
 
     keys: np.ndarray  # [features], sorted
     weights: sparse.csr_array  # [features, outputs]
-    idf: np.ndarray | None = None
+    worth: np.ndarray | None = None  # [features], which scales each before the text is brought to unit length
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,19 @@ def _fit_labels(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> t
 
     widest = max(len(head.values) for head in plan.heads)
     rows = _affordable(rows, min(seconds * SVM_RATE / (15 * (widest + FEATURES_COST)), MOST_WORDS))
-    keys, idf, features = _tf_idf(rows, MOST_DENSE // widest)
+    keys, worth, features = weighted_terms(plan, rows, MOST_DENSE // widest)
     columns, bias, heads = [], [], [set(taught_heads(plan, row.target)) for row in rows]
 
-    def fit(matrix: sparse.csr_array, wanted: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    # Long texts are much alike, so a margin as soft as short ones need would give the rare labels away.
+    are_long = np.mean([len(row.keys) for row in rows]) > LONG_WORDS
+    one_of = {"C": 1.0, "class_weight": "balanced"} if are_long else {"C": 0.5}
+
+    def fit(matrix: sparse.csr_array, wanted: np.ndarray, count: int, **options: Any) -> tuple[np.ndarray, np.ndarray]:
         weights, offsets, seen = np.zeros((count, len(keys)), "f"), np.full(count, NEVER, "f"), np.unique(wanted)
         if len(seen) < 2:
             offsets[seen] = -NEVER
             return weights, offsets
-        model = LinearSVC(C=0.5, dual=True, tol=0.05, max_iter=30, random_state=0).fit(matrix, wanted)
+        model = LinearSVC(dual=True, tol=0.05, max_iter=30, random_state=0, **options).fit(matrix, wanted)
         signs = np.array([[-1], [1]]) if len(seen) == 2 else np.ones((1, 1))
         weights[seen], offsets[seen] = signs * model.coef_, signs[:, 0] * model.intercept_
         return weights, offsets
@@ -92,30 +99,15 @@ def _fit_labels(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> t
         for index, head in enumerate(plan.heads):
             if head.several:
                 marks = [[value in row.target.labels[index] for row in rows] for value in range(len(head.values))]
-                fitted = [fit(features, np.array(each, int), 2) for each in marks]
+                fitted = [fit(features, np.array(each, int), 2, C=one_of["C"]) for each in marks]
                 weights, offsets = (np.stack([each[part][1] for each in fitted]) for part in (0, 1))
             else:
                 taught = [at for at in range(len(rows)) if index in heads[at]]
                 wanted = np.array([rows[at].target.labels[index][-1] for at in taught], int)
-                weights, offsets = fit(features[taught], wanted, len(head.values))
+                weights, offsets = fit(features[taught], wanted, len(head.values), **one_of)
             columns.append(_largest(sparse.csr_array(weights.T), most))
             bias.append(offsets)
-    return Table(keys, _largest(sparse.hstack(columns, "csr"), most), idf), np.concatenate(bias)
-
-
-def _tf_idf(rows: Sequence[Row], most: int) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
-    found = [text_keys(row.text.text, row.keys) for row in rows]
-    owners = np.repeat(np.arange(len(rows)), [len(keys) for keys, _ in found])
-    keys, places, uses = np.unique(np.concatenate([each for each, _ in found]), return_inverse=True, return_counts=True)
-    kept = uses >= np.where(keys % 2, 2, 1)
-    kept &= np.argsort(np.argsort(-uses, kind="stable")) < most
-    idf = (np.log((1 + len(rows)) / (1 + uses)) + 1).astype("f")
-    values = (1 + np.log(np.concatenate([counts for _, counts in found]))) * (idf * kept)[places]
-    groups = 2 * owners + keys[places] % 2  # Words and pieces of words are each scaled to unit length.
-    values /= np.sqrt(np.bincount(groups, values**2))[groups] + 1e-12
-    used, renumbered = kept[places], (np.cumsum(kept) - 1).astype(np.int32)
-    entries = values[used], (owners[used].astype(np.int32), renumbered[places[used]])
-    return keys[kept], idf[kept], sparse.csr_array(entries, shape=(len(rows), int(kept.sum())))
+    return Table(keys, _largest(sparse.hstack(columns, "csr"), most), worth), np.concatenate(bias)
 
 
 def _fit_tags(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> tuple[Table, np.ndarray]:

@@ -9,11 +9,11 @@ from alambique.fields.linear import Linear, Table
 
 def add_linear(graph: Graph, linear: Linear) -> None:
     if table := linear.labels:
-        assert table.idf is not None
+        assert table.worth is not None
         keys, counts = graph.input("text_keys", INT, "features"), graph.input("text_counts", INT, "features")
         rows, groups = graph.rows_of(keys, table.keys), graph.Mod(keys, 2)
-        idf = graph.Gather(np.concatenate([[0], table.idf]), rows)
-        values = graph.Mul(graph.Add(graph.Log(graph.Cast(counts, to=FLOAT)), 1.0), idf)
+        worth = graph.Gather(np.concatenate([[0], table.worth]), rows)
+        values = graph.Mul(graph.Add(graph.Log(graph.Cast(counts, to=FLOAT)), 1.0), worth)
         squares = graph.ScatterElements(np.full(2, 1e-12), groups, graph.Mul(values, values), reduction="add")
         values = graph.Div(values, graph.Gather(graph.Sqrt(squares), groups))
         _, columns, weights = _entries(graph, table, rows, values)

@@ -93,4 +93,4 @@ class Plan:
         tags = [Tag(**tag | {"spelling": Spelling(**tag["spelling"])}) for tag in stored["tags"]]
         heads = [LabelHead(**head) for head in stored["heads"]]
         guide = stored["guide"] and Guide(**stored["guide"])
-        return Plan(**stored | {"root": node(stored["root"]), "tags": tags, "heads": heads, "guide": guide})
+        return Plan(node(stored["root"]), tags, heads, guide, stored.get("question", ""))

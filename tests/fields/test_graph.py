@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from scipy import sparse
+from scipy.stats import entropy
 from sklearn.preprocessing import normalize
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
@@ -15,6 +16,7 @@ from alambique.fields.graph import Graph
 from alambique.fields.linear import Linear, Table
 from alambique.fields.linear_graph import add_linear
 from alambique.fields.network_graph import add_encoder
+from alambique.fields.terms import SMOOTHING, telling_weights
 from alambique.fields.vocabulary import cut_tokenizer
 from alambique.runtime.student import open_session, token_inputs
 from alambique.runtime.words import split_words, word_keys
@@ -75,7 +77,7 @@ def test_each_token_of_a_long_text_is_taken_from_one_window(size):
     assert given["tokens"].flatten()[given["token_places"]].tolist() == whole["tokens"][0, 1:-1].tolist()
 
 
-def test_the_sparse_graph_is_tf_idf_times_the_weights():
+def test_the_sparse_graph_is_the_scaled_counts_times_the_weights():
     rng = np.random.default_rng(0)
     weights = sparse.random_array((40, 6), density=0.3, rng=rng, format="csr")
     table, bias = Table(np.arange(40), weights, rng.uniform(1, 3, 40)), rng.normal(size=6).astype("f")
@@ -83,9 +85,17 @@ def test_the_sparse_graph_is_tf_idf_times_the_weights():
     keys, counts = np.array([*range(0, 40, 3), 99]), rng.integers(1, 4, 15)
     (found,) = open_session(graph.serialised()).run(None, {"text_keys": keys, "text_counts": counts})
     features = np.zeros(40)
-    features[keys[:-1]] = (1 + np.log(counts[:-1])) * table.idf[keys[:-1]]
+    features[keys[:-1]] = (1 + np.log(counts[:-1])) * table.worth[keys[:-1]]
     features[::2], features[1::2] = normalize([features[::2], features[1::2]])
     np.testing.assert_allclose(found, features @ weights + bias, atol=0.01)
+
+
+def test_a_term_weighs_the_root_of_its_labels_divergence():
+    rng = np.random.default_rng(0)
+    present, labels = rng.random((30, 50)) < 0.1, np.eye(5)[rng.integers(0, 4, 50)]  # No row has the last label.
+    smoothed = present @ labels + SMOOTHING * labels.mean(0)
+    found = telling_weights(sparse.csr_array(present.astype("f")), sparse.csr_array(labels))
+    np.testing.assert_allclose(found**2, entropy(smoothed, labels.mean(0), axis=1), atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["WordPiece", "Unigram"])
