@@ -166,7 +166,8 @@ def test_samples_give_the_full_kl_and_its_gradient_in_expectation(monkeypatch):
     draws, options = 2000, {"ce_weight": 0.0, "kl_weight": 1.0, "temperature": 2.0}
     teacher, (student, label) = 4 * torch.randn(1, WIDTH), batch(1, WIDTH)
     full = formula(student, label, teacher.__getitem__, **options)["loss"]
-    samples = sample_targets(teacher.expand(draws, -1), 2.0, 8, (torch.arange(draws) + 0.5) / draws)
+    with torch.autocast("cpu", torch.bfloat16):  # A bf16 run draws them under autocast.
+        samples = sample_targets(teacher.expand(draws, -1), 2.0, 8, (torch.arange(draws) + 0.5) / draws)
     mean = head_loss(nn.Identity(), student.expand(draws, -1), label.expand(draws), teacher=samples, **options)["loss"]
     mean = mean / draws
     assert mean.item() == pytest.approx(full.item(), rel=2e-3)
