@@ -150,6 +150,7 @@ class Optimizer(Section):
     name: Literal["muon", "adamw"] | None = None
     muon_lr: Positive | None = None
     adamw_lr: Positive | None = None
+    adamw_epsilon: Positive = 1e-8
     normalize: bool = False
     weight_decay: Weight = 0.01
     clip: Positive = 1.0

@@ -5,8 +5,9 @@ Here no merge crosses the start of a word, so a value has the same tokens in the
 common words around the values keep their space, which shortens a prompt and shows one token ahead where a value ends.
 The fixed text between the values of a JSON answer becomes whole tokens.
 
-Anyone can read a released tokenizer, so it holds whole only the words that many rows have, in lower case and outside
-the copied values that may be names. Any other word is spelt in pieces of three letters at most.
+Anyone can read a released tokenizer, so it holds whole only the words that many rows have in lower case, where a copied
+value, which may be a name, counts once however often it recurs. Any other word is spelt in pieces that have three
+letters at most, or that many different words share.
 """
 
 import json
@@ -98,22 +99,29 @@ def _sort_words(pairs: Sequence[tuple[str, str]], fields: Fields, fewest: float)
         for word in set(WORD.findall(f"{prompt} {answer}")):
             (inside if word.lower() in copied else outside)[word] += 1
     words = outside + inside
+    distinct = {value for values in rows.values() for _, value in values}
+    shared = Counter(word for value in distinct for word in set(WORD.findall(value)))
     # "Quero" passes if "quero" does. "maria", as in an address, fails if it is more often "Maria".
-    plain = {word for word, count in outside.items() if count >= max(fewest, inside[word] / 2) and word == word.lower()}
+    plain = {word for word, count in outside.items() if count >= max(fewest, inside[word] / 2)}
+    plain = {word for word in plain | {word for word in shared if shared[word] >= fewest} if word == word.lower()}
     plain = {word for word in plain if 2 * words[word] > words[word.capitalize()] or word == word.capitalize()}
     common = {word for word in words if word.lower() in plain}
     return common, words.keys() - common
 
 
 def _without_private_tokens(tokenizer: Tokenizer, common: set[str], private: set[str]) -> Tokenizer:
-    """Drop every token that is neither a part of a common word nor a short piece, and the merges that need it."""
+    """Drop every token that is no part of a common word, short piece or shared piece, and the merges that need it."""
     layout, readable = json.loads(tokenizer.to_str()), "\n".join(_spelling(f" {word}") for word in common)
+
+    spellings = "\n".join({word.lower() for word in common | private})
 
     def is_public(token: str) -> bool:
         text = tokenizer.decoder.decode([token])
         letters = "".join(WORD.findall(text))
         is_short = len(letters) <= PIECE_LETTERS and len(token) - (len(text) - len(letters)) <= PIECE_BYTES
-        return token in readable or letters in common or (is_short and (len(letters) < 3 or letters not in private))
+        if token in readable or letters in common or (is_short and (len(letters) < 3 or letters not in private)):
+            return True
+        return letters not in private and spellings.count(letters.lower()) >= FEWEST_ROWS
 
     model = layout["model"]
     merged = {left + right for left, right in model["merges"]}

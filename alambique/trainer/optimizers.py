@@ -35,7 +35,8 @@ class Optimizers:
             adamw_groups.insert(0, {"params": matrices, "weight_decay": settings.weight_decay})
         if adamw_groups:
             fused = matrices[0].device.type in ("cuda", "cpu")
-            self._all.append(torch.optim.AdamW(adamw_groups, settings.adamw_lr, betas=(0.9, 0.95), fused=fused))
+            rates = settings.adamw_lr, (0.9, 0.95), settings.adamw_epsilon
+            self._all.append(torch.optim.AdamW(adamw_groups, *rates, fused=fused))
         self._peaks = [(group, group["lr"]) for optimizer in self._all for group in optimizer.param_groups]
 
     def clip_gradients(self) -> Tensor:

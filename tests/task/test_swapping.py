@@ -177,3 +177,8 @@ def test_a_run_with_swapped_rows_resumes_to_the_same_bits(tmp_path):
     alambique(*command, "--out", tmp_path / "paused")
     alambique(*command, "--out", tmp_path / "plain", "--set", "data.swap=0")
     assert weights_of(tmp_path / "whole") == weights_of(tmp_path / "paused") != weights_of(tmp_path / "plain")
+
+
+def test_a_lower_case_word_of_many_different_values_stays_whole():
+    named = [(f"{name} quer {n} minutos", json.dumps({"a": name, "b": f"{n} minutos"})) for n, name in enumerate(NAMES)]
+    assert "minutos" in train_task_tokenizer(named, 2048).get_vocab()
