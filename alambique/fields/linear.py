@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -81,14 +80,15 @@ def _fit_labels(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> t
 
     # Long texts are much alike, so a margin as soft as short ones need would give the rare labels away.
     are_long = np.mean([len(row.keys) for row in rows]) > LONG_WORDS
-    one_of = {"C": 1.0, "class_weight": "balanced"} if are_long else {"C": 0.5}
+    cost = 1.0 if are_long else _cost(plan, len(rows))
 
-    def fit(matrix: sparse.csr_array, wanted: np.ndarray, count: int, **options: Any) -> tuple[np.ndarray, np.ndarray]:
+    def fit(matrix: sparse.csr_array, wanted: np.ndarray, count: int, balanced: bool) -> tuple[np.ndarray, np.ndarray]:
         weights, offsets, seen = np.zeros((count, len(keys)), "f"), np.full(count, NEVER, "f"), np.unique(wanted)
         if len(seen) < 2:
             offsets[seen] = -NEVER
             return weights, offsets
-        model = LinearSVC(dual=True, tol=0.05, max_iter=30, random_state=0, **options).fit(matrix, wanted)
+        model = LinearSVC(C=cost, dual=True, tol=0.05, max_iter=30, random_state=0)
+        model.set_params(class_weight="balanced" if balanced else None).fit(matrix, wanted)
         signs = np.array([[-1], [1]]) if len(seen) == 2 else np.ones((1, 1))
         weights[seen], offsets[seen] = signs * model.coef_, signs[:, 0] * model.intercept_
         return weights, offsets
@@ -99,15 +99,21 @@ def _fit_labels(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> t
         for index, head in enumerate(plan.heads):
             if head.several:
                 marks = [[value in row.target.labels[index] for row in rows] for value in range(len(head.values))]
-                fitted = [fit(features, np.array(each, int), 2, C=one_of["C"]) for each in marks]
+                fitted = [fit(features, np.array(each, int), 2, balanced=False) for each in marks]
                 weights, offsets = (np.stack([each[part][1] for each in fitted]) for part in (0, 1))
             else:
                 taught = [at for at in range(len(rows)) if index in heads[at]]
                 wanted = np.array([rows[at].target.labels[index][-1] for at in taught], int)
-                weights, offsets = fit(features[taught], wanted, len(head.values), **one_of)
+                weights, offsets = fit(features[taught], wanted, len(head.values), bool(are_long))
             columns.append(_largest(sparse.csr_array(weights.T), most))
             bias.append(offsets)
     return Table(keys, _largest(sparse.hstack(columns, "csr"), most), worth), np.concatenate(bias)
+
+
+def _cost(plan: Plan, rows: int) -> float:
+    """Return the SVM's C for short texts. With many rows a label, a classifier gains by ignoring more as noise."""
+    is_classifier = len(plan.heads) == 1 and not plan.tags
+    return float(np.clip(6 * (len(plan.heads[0].values) / rows) ** 0.5, 0.1, 0.5)) if is_classifier else 0.5
 
 
 def _fit_tags(plan: Plan, rows: Sequence[Row], seconds: float, most: int) -> tuple[Table, np.ndarray]:
