@@ -27,6 +27,11 @@ def _free_tags(node: Node) -> set[int]:
     return set(own).union(*map(_free_tags, node.keys.values()))
 
 
+def is_swappable(plan: Plan) -> bool:
+    """Say whether over two thirds of the kinds of span can be swapped. With fewer, new rows are nearly copies."""
+    return 3 * len(_free_tags(plan.root)) > 2 * len(plan.tags) and not plan.question
+
+
 class Swaps:
     """Makes rows in which spans are replaced by others of their kind."""
 

@@ -13,6 +13,7 @@ from alambique.config.contest import Contest
 from alambique.config.schema import Fields
 from alambique.errors import InputError
 from alambique.fields.graph import FLOAT, Graph
+from alambique.fields.more_rows import is_swappable
 from alambique.fields.sizes import FEATURE_WIDTH, Size, size_of
 from alambique.runtime.plan import Plan
 from alambique.runtime.student import open_session, usable_cores
@@ -59,7 +60,7 @@ class Load:
         sample = examples[:: 1 + len(examples) // 1000]
         words = sum(len(split_words(each.prompt.text)) for each in sample) / len(sample)
         labels = sum(len(head.values) for head in plan.heads)
-        swappable = bool(plan.tags) and plan.root.kind != "edit" and not plan.question
+        swappable = is_swappable(plan)
         outputs = plan.tag_count + labels
         return Load(len(examples), words, bool(plan.tags), labels, swappable, outputs, linear_score, contest)
 
