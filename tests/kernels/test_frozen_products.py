@@ -48,6 +48,12 @@ def test_ragged_tiles_give_the_float64_product(monkeypatch, rows, transposed, on
     assert worst_row_error(exact.multiply(x, weight, torch.float32), x, weight) < 1e-6
 
 
+@pytest.mark.parametrize(("rows", "outputs", "width"), [(1, 1, 32), (1, 193, 576), (4, 66, 96)])
+def test_a_few_rows_by_a_bf16_weight_give_the_float64_product(rows, outputs, width):
+    x, weight = torch.randn(width, rows).T, torch.randn(outputs, width).bfloat16()
+    torch.testing.assert_close(exact.multiply(x, weight, torch.float32), (x.double() @ weight.double().T).float())
+
+
 @pytest.mark.parametrize("width", [256, 96, 37])
 @pytest.mark.parametrize("rows", [1, 130])
 def test_int8_is_near_the_float64_product_at_any_scale(pack, rows, width):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from alambique.kernels.fast import int16
-from alambique.kernels.fast.kernels import DTYPES
+from alambique.kernels.fast.kernels import DTYPES, can_take, pointer, run
 from alambique.kernels.fast.products import has_onednn
 
 TILE_ELEMENTS = 5 << 18  # 5 MB in fp32: within the L3 cache, yet enough work to pay for a call
@@ -36,6 +36,8 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype:
         return fp32_product(x, weight)
     if weight.is_contiguous():
+        if len(x) <= FEW_ROWS and weight.dtype == torch.bfloat16 and x.shape[1] % 32 == 0 and can_take(x, weight):
+            return _few_rows(x.contiguous(), weight)
         elements = FEW_ROWS_TILE_ELEMENTS if len(x) <= FEW_ROWS else TILE_ELEMENTS
         rows = max(64, elements // weight.shape[1] // 64 * 64)
         return torch.cat([fp32_product(x, tile) for tile in _tiles(weight, rows)], dim=1)
@@ -47,6 +49,13 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         products = (fp32_product(piece, tile.T) for piece, tile in zip(pieces, _tiles(band, rows), strict=True))
         totals.append(reduce(Tensor.add_, products))
     return torch.cat(totals, dim=1)
+
+
+def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
+    (rows, width), y = x.shape, x.new_empty(len(x), len(weight))
+    factors = pointer(x, rows, width), pointer(weight, len(weight), width, dtype=torch.bfloat16)
+    run("few_rows", *factors, pointer(y, *y.shape), rows, len(weight), width)
+    return y
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
