@@ -18,7 +18,7 @@ from alambique.task.metrics import Grades, answer_text
 CHUNK_ROWS = 64
 TIE = 0.002  # A setting or a part must add this much to the dev score, or the simpler choice stays.
 NOISE = 0.015
-LOSS_TIE = 0.97  # Or it must cut the dev loss to this share.
+LOSS_TIE = 0.98  # Or it must cut the dev loss to this share.
 JOINING_LOSS = 1.15
 OUTSIDE, CUTOFFS = (-0.7, -1.4, 0.7), (0.25, 0.3, 0.4, 0.5)
 MARGINS, PRIOR = {"tags": 10.0, "labels": 4.0}, 2.0

@@ -73,7 +73,8 @@ class Load:
             return contest.noisy_passes if is_noisy else contest.label_passes, 0
         if are_few:
             return contest.few_rows_passes, min(4 * self.rows, contest.few_rows) * self.swappable
-        return (contest.mixed_passes, min(self.rows, contest.most_swaps)) if self.labels else (contest.span_passes, 0)
+        swaps = min(self.rows, contest.most_swaps) * self.swappable
+        return (contest.mixed_passes, swaps) if self.labels else (contest.span_passes, 0)
 
     def depth(self, layers: int) -> int:
         """Return how many of an encoder's layers are of use."""

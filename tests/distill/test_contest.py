@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 
 import pytest
 
@@ -9,12 +10,16 @@ from alambique import api
 from alambique.config.loading import read_table
 from alambique.distill import contest, shipping
 from alambique.errors import InputError
+from alambique.fields.locating import Text
+from alambique.fields.planning import learn_plan
 from alambique.models.derived import Inheritance
 from alambique.recipes.builtin import builtin_file
 from alambique.release.licence_texts import recognise, standard_text
 from alambique.release.licences import choose_licence
 from alambique.students import fields
-from alambique.students.protocol import Candidate, Standing
+from alambique.students.field_settings import Load
+from alambique.students.protocol import Candidate, Standing, Wishes
+from alambique.task.example import read_examples
 from tests.commands import alambique, refused, sets, summary_of
 from tests.corpora import write_rows
 from tests.distill.test_verdict import TEXTS, rows_of, topical
@@ -202,6 +207,17 @@ def test_few_rows_of_english_labels_get_the_large_encoder_too(minilm, few_rows, 
     rows = [*NOISY[:300], *({"text": row["text"]} for row in NOISY[300:])]
     result = api.distill(data=rows, out=tmp_path / "job", overrides=overrides | {"contest.decision_rows_a_label": 0})
     assert names(result) == ["linear", "network", *large, "self-taught"]
+
+
+@pytest.mark.parametrize("count", [300, 3000])
+@pytest.mark.parametrize("copied", [1.0, 0.5])
+def test_rows_are_swapped_only_if_their_spans_can_change_alone(count, copied, tmp_path):
+    cities = [f"Vila {n}" for n in range(300)]
+    answers = [{"city": city if n < 300 * copied else "capital", "odd": n % 2 > 0} for n, city in enumerate(cities)]
+    plan = learn_plan([(Text(f"To {city}."), answer) for city, answer in zip(cities, answers, strict=True)], "json")
+    rows = read_examples(str(write_rows(tmp_path / "rows.jsonl", orders(5))))
+    load = replace(Load.of(rows, plan, 0.5, Wishes(1).contest), rows=count)
+    assert plan.tags and (load.practice[1] > 0) == (copied == 1)
 
 
 def test_the_contest_s_own_keys_are_checked_before_any_work(tmp_path):
