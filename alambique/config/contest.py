@@ -24,6 +24,8 @@ class Contest(Section):
     label_passes: Count
     noisy: Share
     noisy_passes: Count
+    noisy_muon_lr: Positive
+    noisy_adamw_lr: Positive
     span_passes: Count
     mixed_passes: Count
     few_rows: Whole

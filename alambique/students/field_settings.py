@@ -65,12 +65,16 @@ class Load:
         return Load(len(examples), words, bool(plan.tags), labels, swappable, outputs, linear_score, contest)
 
     @property
+    def is_noisy(self) -> bool:
+        """Say whether the answers are labels that many rows have left hard to predict."""
+        return not self.has_spans and self.linear_score < self.contest.noisy and self.rows >= self.contest.few_rows
+
+    @property
     def practice(self) -> tuple[int, int]:
         """Return the passes to make, and the rows to add by swapping."""
         contest, are_few = self.contest, self.rows < self.contest.few_rows
         if not self.has_spans:
-            is_noisy = self.linear_score < contest.noisy and not are_few
-            return contest.noisy_passes if is_noisy else contest.label_passes, 0
+            return contest.noisy_passes if self.is_noisy else contest.label_passes, 0
         if are_few:
             return contest.few_rows_passes, min(4 * self.rows, contest.few_rows) * self.swappable
         swaps = min(self.rows, contest.most_swaps) * self.swappable
@@ -109,6 +113,9 @@ def network_for(
     tokens = passes * words
     batch = int(np.clip(tokens / USUAL_STEPS, *BATCH_WORDS))
     settings: Settings = {"fields.layers": layers} if config else {}
+    if load.is_noisy and layers:
+        rates = {"optimizer.muon_lr": load.contest.noisy_muon_lr, "optimizer.adamw_lr": load.contest.noisy_adamw_lr}
+        settings |= rates | {"fields.features": 1}
     settings |= {"fields.rows": rows} if rows < load.rows else {}
     settings |= {"fields.swapped_rows": swaps} if swaps else {}
     settings |= {"fields.batch_words": batch, "budget.tokens": math.ceil(max(tokens, FEWEST_STEPS * batch))}
