@@ -15,14 +15,16 @@ def main() -> None:
     parser.add_argument("--data", required=True, type=os.path.abspath)
     parser.add_argument("--valid", required=True)
     parser.add_argument("--minutes", type=float, default=2, help="laptop-student's time")
+    parser.add_argument("--earlier", type=Path, help="a checkout whose code runs mangaba-nano-1m")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work, scores = Path(scratch), []
         harness.prepare(given, work)
-        for recipe, minutes in (("laptop-student", given.minutes), ("mangaba-nano-1m", 2 * given.minutes)):
+        contenders = ("laptop-student", given.minutes, None), ("mangaba-nano-1m", 2 * given.minutes, given.earlier)
+        for recipe, minutes, checkout in contenders:
             os.environ["ALAMBIQUE_CACHE"] = str(work / f"cache-{recipe}")
             options = "--data", given.data, "--minutes", minutes, "--out", work / recipe
-            done = harness.alambique("train", recipe, *options)
+            done = harness.alambique("train", recipe, *options, checkout=checkout)
             scores.append(harness.bits_per_byte(work / recipe, given.valid))
             figures = f"{done.seconds:4.0f} s {done.result['tokens']:11,} tokens {scores[-1]:.4f} bits per byte"
             print(f"{recipe:16}{figures}", flush=True)

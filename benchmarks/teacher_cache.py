@@ -1,7 +1,8 @@
 """Distilling the 1.4M student from a cached teacher, against plain cross-entropy and a live teacher.
 
 Without --teacher it measures speed, from the 91M shape (one step of training: its weights do not matter). With a
-trained --teacher and --valid it measures quality instead, and what distillation gains over a twin without a teacher.
+trained --teacher and --valid it measures quality instead, and what distillation gains over a twin without a teacher:
+at equal tokens or, with --minutes, in equal time, which includes filling the cache.
 """
 
 import tempfile
@@ -21,13 +22,13 @@ class Students:
     work: Path
     teacher: Path
     data: str
-    tokens: float
+    budget: tuple[str, float]
     shared: dict[str, object]
 
     def train(self, name: str, settings: dict[str, Any] | None) -> float:
         """Without `settings`, the twin that has no teacher. Returns tokens a second."""
         recipe = ("mangaba-nano-1m", "--tokenizer") if settings is None else ("mangaba-nano-1m-distill", "--teacher")
-        options = "--data", self.data, "--tokens", self.tokens, "--out", self.work / name
+        options = "--data", self.data, *self.budget, "--out", self.work / name
         run = harness.alambique(
             "train", *recipe, self.teacher, *options, settings=self.shared | (settings or {})
         ).result
@@ -52,10 +53,12 @@ def compare_speed(students: Students) -> None:
 
 
 def compare_quality(students: Students, valid: list[str]) -> None:
+    pairs = [("cached", "plain")] if "--minutes" in students.budget else [("cached", "live"), ("live", "plain")]
     for name, settings in (("live", {}), ("cached", CACHED), ("plain", None)):
-        students.train(name, settings)
+        if any(name in pair for pair in pairs):
+            students.train(name, settings)
     texts = [word for text in valid for word in ("--text", text)]
-    for model, other in (("cached", "live"), ("live", "plain")):
+    for model, other in pairs:
         compared = harness.alambique("eval", students.work / model, *texts, "--against", students.work / other)
         for result in compared.result["results"]:
             against = result["against"]
@@ -71,6 +74,7 @@ def main() -> None:
     parser.add_argument("--teacher", type=Path)
     parser.add_argument("--valid", nargs="+", default=[])
     parser.add_argument("--tokens", type=float, help="by default 40,000, or a million with --teacher")
+    parser.add_argument("--minutes", type=float, help="with --teacher, each student's time, in place of --tokens")
     parser.add_argument("--keep", type=Path, help="keep the runs in this new folder")
     given = parser.parse_args()
     if bool(given.teacher) != bool(given.valid):
@@ -79,10 +83,11 @@ def main() -> None:
         work = given.keep or Path(scratch)
         harness.prepare(given, work)
         if given.teacher:
-            compare_quality(Students(work, given.teacher, given.data, given.tokens or 1e6, {}), given.valid)
+            budget = ("--minutes", given.minutes) if given.minutes else ("--tokens", given.tokens or 1e6)
+            compare_quality(Students(work, given.teacher, given.data, budget, {}), given.valid)
         else:
             brief: dict[str, object] = {"data.valid_tokens": 500, "train.valid_steps": 10**6}
-            compare_speed(Students(work, work / "teacher", given.data, given.tokens or 4e4, brief))
+            compare_speed(Students(work, work / "teacher", given.data, ("--tokens", given.tokens or 4e4), brief))
 
 
 if __name__ == "__main__":
