@@ -10,7 +10,7 @@ from alambique.fields.targets import Aligner
 from alambique.runtime.plan import Plan
 from alambique.runtime.question import Echoes
 
-SAMPLE, FEWEST_ROWS = 200, 10
+SAMPLED_ROWS, SAMPLED_WORDS, FEWEST_ROWS = (40, 200), 100_000, 10
 IN_PASSAGE = 0.9  # This share of the rows with a span has it outside the question.
 NEAR = 0.65  # Its spans have more repeated words around them than this share of the passage's words. Chance gives 0.5.
 
@@ -19,8 +19,9 @@ def with_question(plan: Plan, rows: Column) -> Plan:
     """Return the plan with the side of its question, if spans stand near the words that a line there repeats."""
     if not plan.tags or plan.root.kind == "edit":
         return plan
-    aligner = Aligner(plan)
-    tagged = [(text, aligner.target(text, value).tags > 0) for text, value in rows[:: 1 + len(rows) // SAMPLE]]
+    aligner, words = Aligner(plan), np.mean([len(text.words) for text, _ in rows])
+    sample = int(np.clip(SAMPLED_WORDS / words, *SAMPLED_ROWS))
+    tagged = [(text, aligner.target(text, value).tags > 0) for text, value in rows[:: 1 + len(rows) // sample]]
     tagged = [(text, inside) for text, inside in tagged if inside.any()]
 
     def nearness(side: str) -> float:
@@ -40,4 +41,5 @@ def _rank(text: Text, inside: np.ndarray, side: str) -> float | None:
     words_before, words_after = passage.argmin(), passage[::-1].argmin()
     if not (inside & passage).any() or side != ("first" if words_before < words_after else "last"):
         return None
-    return float((1 + np.sign(around[inside & passage, None] - around[passage]).mean()) / 2)
+    ranked, own = np.sort(around[passage]), around[inside & passage]
+    return float(np.mean([np.searchsorted(ranked, own, "left"), np.searchsorted(ranked, own, "right")]) / len(ranked))

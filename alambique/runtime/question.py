@@ -17,7 +17,8 @@ QUESTION_FEATURES = 8
 STEM_LETTERS, SHORT_WORD = 5, 3
 LINES_SEARCHED = 3
 REACH = 0.85  # A repeated word counts this much less with each word of distance.
-_LINE, _SENTENCE = re.compile(r"[^\n]*\S"), re.compile(r"\S.*?(?:[.!?;](?=\s)|[。！？]|$)", re.MULTILINE)
+_LINE = re.compile(r"\S(?:.*\S)?")
+_SENTENCE = re.compile(r"\S.*?(?:[.!?;](?=\s)|[。！？]|$)", re.MULTILINE)
 _DISTANCES, _SHARES = [1, 2, 3, 4, 6, 10, 20], [0.15, 0.3, 0.5, 0.7, 0.85, 0.99]
 
 

@@ -45,6 +45,7 @@ def side_of(rows):
         ("Um texto.\nCampo: data\nResposta:", "last", "Campo: data"),
         ("Responda.\r\nQuem veio?\r\nUm.\r\nDois?", "first", "Quem veio?"),
         (" \n", "first", ""),
+        pytest.param("Um.\n" + " " * 199_000 + "\nQuem?", "last", "Quem?", id="a long blank line"),
     ],
 )
 def test_the_question_is_found(text, side, question):
