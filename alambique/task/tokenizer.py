@@ -80,9 +80,14 @@ def _copied_values(answer: str, fields: Fields) -> Iterator[tuple[Hashable, str]
             yield (leaf.path, *(tag.value for tag in tags if tag.within == leaf.within)), leaf.value
 
 
+def _are_cased(values: Sequence[tuple[Hashable, str]]) -> bool:
+    """Say whether the rows write names with capitals. If they do not, any copied word may be a name."""
+    return sum(value != value.lower() for _, value in values) >= CASED_SHARE * len(values)
+
+
 def _fields_of_nouns(values: Sequence[tuple[Hashable, str]]) -> set[Hashable]:
     """Return the fields that repeat a few values in lower case, in rows that do write their names with capitals."""
-    if sum(value != value.lower() for _, value in values) < CASED_SHARE * len(values):
+    if not _are_cased(values):
         return set()
     rows, distinct = Counter(field for field, _ in values), Counter(field for field, _ in set(values))
     capitals = Counter(field for field, value in values if value != value.lower())
@@ -93,13 +98,14 @@ def _sort_words(pairs: Sequence[tuple[str, str]], fields: Fields, fewest: float)
     """Return the words that the tokenizer may hold whole, and all the others."""
     outside, inside = Counter[str](), Counter[str]()
     rows = {pair: list(_copied_values(pair[1], fields)) for pair in pairs}
-    nouns = _fields_of_nouns([value for values in rows.values() for value in values])
+    copies = [value for values in rows.values() for value in values]
+    nouns = _fields_of_nouns(copies)
     for (prompt, answer), values in rows.items():
         copied = {word for field, value in values if field not in nouns for word in WORD.findall(value.lower())}
         for word in set(WORD.findall(f"{prompt} {answer}")):
             (inside if word.lower() in copied else outside)[word] += 1
     words = outside + inside
-    distinct = {value for values in rows.values() for _, value in values}
+    distinct = {value for _, value in copies} if _are_cased(copies) else set()
     shared = Counter(word for value in distinct for word in set(WORD.findall(value)))
     # "Quero" passes if "quero" does. "maria", as in an address, fails if it is more often "Maria".
     plain = {word for word, count in outside.items() if count >= max(fewest, inside[word] / 2)}

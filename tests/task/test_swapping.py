@@ -182,3 +182,10 @@ def test_a_run_with_swapped_rows_resumes_to_the_same_bits(tmp_path):
 def test_a_lower_case_word_of_many_different_values_stays_whole():
     named = [(f"{name} quer {n} minutos", json.dumps({"a": name, "b": f"{n} minutos"})) for n, name in enumerate(NAMES)]
     assert "minutos" in train_task_tokenizer(named, 2048).get_vocab()
+
+
+def test_a_name_in_many_different_values_is_not_held_where_all_is_in_lower_case():
+    titles = [f"visita {n} de zuleica wanderley" for n in range(60)]
+    pairs = [(f"marque a {title}", json.dumps({"titulo": title})) for title in titles]
+    shipped = train_task_tokenizer(pairs, 2048).to_str()
+    assert not re.search("zule|leica|wand|erley", shipped) and "marque" in shipped
