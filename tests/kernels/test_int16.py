@@ -50,6 +50,21 @@ def test_factors_that_point_the_same_way_overflow_no_sum():
         torch.testing.assert_close(int16.multiply(a, b), a @ b, rtol=1e-3, atol=0.05)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("tails", [1, 9])
+def test_seven_products_give_the_bits_of_eight(seed, tails, monkeypatch):
+    """With heavy tails, some sums of quarters leave 16 bits."""
+    torch.manual_seed(seed)
+    rows, columns, depth = (32 * torch.randint(8, 20, (3,))).tolist()
+    a, b = torch.randn(2, rows, depth) ** tails, torch.randn(2, depth, columns) ** tails
+    a_by_columns, b_by_rows = a.mT.contiguous().mT, b.mT.contiguous().mT
+    cases = (a[0, :-7], b[0]), (a, b_by_rows), (a_by_columns[1, :, :-3], b[1, :-3]), (a, a.mT, True)
+    found = [int16.multiply(*case) for case in cases]
+    monkeypatch.setattr(int16, "STRASSEN_ROWS", 1 << 30)
+    for ours, case in zip(found, cases, strict=True):
+        assert torch.equal(ours, int16.multiply(*case))
+
+
 def test_zero_stays_zero_and_a_divergence_shows():
     x, weight = torch.randn(4, 64), torch.randn(64, 32)
     x[0], x[1, 3], x[2, 60], weight[5, 7] = 0, torch.nan, torch.inf, torch.nan

@@ -1,4 +1,4 @@
-"""Multiply fp32 matrices in 16-bit integers, for x86 CPUs that have no bf16. c/int16.c says how, and how exactly."""
+"""Multiply fp32 matrices in 16-bit integers, for x86 CPUs that have no bf16. c/strips.h says how, and how exactly."""
 
 import ctypes
 import math
@@ -12,7 +12,9 @@ from torch import Tensor
 from alambique.kernels.fast.kernels import array, kernels_in_use, pointer, round_up, run
 from alambique.muon.hardware import cpu_has, vector_width
 
-DEPTH = 256  # This is as in c/int16.c.
+DEPTH = 256  # This is as in c/strips.h.
+FACTORS_WORDS = 7 * 1024 + 32  # This is the size of `factors` in c/strassen.h.
+STRASSEN_ROWS, STRASSEN_COLUMNS = 256, 128  # In a smaller product, adding the quarters costs more than it saves.
 
 _wanted = ContextVar("int16_products", default=False)
 
@@ -52,8 +54,11 @@ def multiply(a: Tensor, b: Tensor, symmetric: bool = False) -> Tensor:
     runs, result = teams * (round_up(rows) + columns), a.new_empty(*stack, rows, columns)
     scratch, b_shape = _strips(runs, depth), (columns, depth) if b_by_rows else (depth, columns)
     tensors = pointer(a, *a.shape), pointer(b, *stack, *b_shape), pointer(result, *result.shape)
-    sizes = teams, count, rows, columns, depth
-    run("int16_multiply", *tensors, at_strips(scratch, runs, depth), *sizes, a_by_rows, b_by_rows, symmetric)
+    strassen = vector_width() == "AVX2" and rows >= STRASSEN_ROWS and columns >= STRASSEN_COLUMNS and depth >= DEPTH
+    factors_shape = teams, depth // DEPTH, columns // 32, FACTORS_WORDS
+    factors = a.new_empty(factors_shape, dtype=torch.int32) if strassen else None
+    buffers = at_strips(scratch, runs, depth), pointer(factors, *factors_shape, dtype=torch.int32)
+    run("int16_multiply", *tensors, *buffers, teams, count, rows, columns, depth, a_by_rows, b_by_rows, symmetric)
     return result
 
 

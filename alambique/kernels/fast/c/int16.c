@@ -1,81 +1,8 @@
 // Matrix products in 16-bit integers, which x86 multiplies and adds in pairs: twice the work of an fp32 instruction.
-//
-// Each run of DEPTH elements along the summed side is scaled to a length of NORM. By Cauchy-Schwarz no 32-bit sum can
-// then overflow, and an element of typical size keeps 11 bits, against the 8 of bf16.
 #ifdef __AVX2__
-#include <immintrin.h>
+#include "strassen.h"
 
-#include "vectors.h"
-
-#define DEPTH 256
-#define PAIRS (DEPTH / 2)
-#define WIDE (2 * LANES)
 #define BAND 256  // Columns of the result that are summed at a time.
-#define GROUP 128  // Runs that are packed at a time.
-#define NORM 32000.0f
-#define FLOOR 1e-30f  // This is added to a sum of squares, so that one that underflows cannot give too small a step.
-
-// WIDE runs. Pair p of run r is pairs[p · WIDE + r] if they were columns, and pairs[r · PAIRS + p] if they were rows.
-typedef struct { float step[WIDE]; int32_t pairs[PAIRS * WIDE]; } strip;
-typedef mask ints;
-typedef int32_t stored __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-#if LANES == 16
-INLINE ints nearest(vec x) { return (ints)_mm512_cvtps_epi32(x); }
-INLINE vec root(vec x) { return _mm512_sqrt_ps(x); }
-INLINE ints narrowed(ints a, ints b) {
-    return (ints)_mm512_permutexvar_epi64((__m512i){0, 2, 4, 6, 1, 3, 5, 7}, _mm512_packs_epi32((__m512i)a, (__m512i)b));
-}
-#else
-INLINE ints nearest(vec x) { return (ints)_mm256_cvtps_epi32(x); }
-INLINE vec root(vec x) { return _mm256_sqrt_ps(x); }
-INLINE ints narrowed(ints a, ints b) {
-    return (ints)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xd8);
-}
-#endif
-
-// Packs `count` elements of each of the first `rows` rows of x, which are `down` apart. `count` is a multiple of 32.
-// With `as_columns`, they are laid out as pack_columns would lay out the transpose.
-INLINE void pack_rows(strip *own, array x, long down, long rows, long count, int as_columns) {
-    float scales[WIDE];
-    for (long row = 0; row < WIDE; row++) {
-        array run = from(x, least(row, rows - 1) * down);
-        vec even = {0}, odd = {0};
-        for (long i = 0; i < count; i += WIDE) {
-            vec first = load_whole(from(run, i)), second = load_whole(from(run, i + LANES));
-            even += first * first, odd += second * second;
-        }
-        scales[row] = total(even + odd) + FLOOR;
-    }
-    EACH(j, WIDE) AT(scales + j) = 1 / (AT(own->step + j) = root(AT(scales + j)) / NORM);
-    for (long row = 0; row < WIDE; row++) {
-        array run = from(x, least(row, rows - 1) * down);
-        int32_t apart[PAIRS], *pairs = as_columns ? apart : own->pairs + row * PAIRS;
-        for (long i = 0; i < count; i += WIDE)
-            *(stored *)(pairs + i / 2) = narrowed(nearest(load_whole(from(run, i)) * scales[row]),
-                                                  nearest(load_whole(from(run, i + LANES)) * scales[row]));
-        if (as_columns)
-            for (long p = 0; p < count / 2; p++) own->pairs[p * WIDE + row] = apart[p];
-    }
-}
-
-// Packs `count` elements of up to GROUP columns of x into strips that are `apart`. `width` is a multiple of 32.
-INLINE void pack_columns(strip *first, long apart, array x, long down, long count, long width) {
-    float scales[GROUP];
-    EACH(j, width) AT(scales + j) = splat(FLOOR);
-    for (long k = 0; k < count; k++)
-        EACH(j, width) {
-            vec value = load_whole(from(x, k * down + j));
-            AT(scales + j) += value * value;
-        }
-    EACH(j, width) AT(scales + j) = 1 / (AT(first[j / WIDE * apart].step + j % WIDE) = root(AT(scales + j)) / NORM);
-    for (long k = 0; k < count; k += 2, x = from(x, 2 * down))
-        for (unsigned long j = 0; j < width; j += LANES) {
-            words low = (words)nearest(load_whole(from(x, j)) * AT(scales + j)) & 0xffff, high = {0};
-            if (k + 1 < count) high = (words)nearest(load_whole(from(x, down + j)) * AT(scales + j)) << 16;
-            *(stored *)(first[j / WIDE * apart].pairs + k / 2 * WIDE + j % WIDE) = (ints)(low | high);
-        }
-}
 
 // From x [rows, depth], writes strips [ceil(rows / WIDE), ceil(depth / DEPTH)].
 void int16_rows(long threads, const float *x, strip *strips, long rows, long depth, long as_columns) {
@@ -97,106 +24,96 @@ static void int16_columns(long threads, const float *x, strip *strips, long dept
                          columns, least(DEPTH, depth - block * DEPTH), least(GROUP, columns - left));
 }
 
-// This is assembly, because a compiler would reorder the sums and then run out of registers.
-INLINE void add_pairs(ints *left, ints *right, ints a, ints b_left, ints b_right) {
-#ifdef __AVX512VNNI__
-    __asm__("vpdpwssd %3, %2, %0\n\tvpdpwssd %4, %2, %1" : "+&v"(*left), "+v"(*right) : "v"(a), "v"(b_left), "v"(b_right));
-#else
-    ints products;
-    __asm__("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-            : "+v"(*left), "+v"(*right), "=&v"(products), "+&v"(a) : "v"(b_left), "v"(b_right));
-#endif
-}
-
-#define ROWS(i) _Pragma("GCC unroll 8") for (int i = 0; i < rows; i++)
-
-INLINE void tile(const int rows, const int top, const int by_rows, float *c, long c_down, const strip *a,
-                 const strip *b, long pairs, int add) {
-    const long down = by_rows ? PAIRS : 1, across = by_rows ? 1 : WIDE;
-    const int32_t *from_a = a->pairs + top * down;
-    ints left[8], right[8];
-    ROWS(i) left[i] = right[i] = (ints){0};
-    for (const stored *from_b = (const stored *)b->pairs; pairs > 0; pairs--, from_a += across, from_b += 2) {
-        ints b_left = from_b[0], b_right = from_b[1];
-        ROWS(i) add_pairs(left + i, right + i, from_a[i * down] + (ints){0}, b_left, b_right);
-    }
-    ROWS(i) {
-        float *at = c + (top + i) * c_down;
-        vec low = __builtin_convertvector(left[i], vec) * AT(b->step) * a->step[top + i];
-        vec high = __builtin_convertvector(right[i], vec) * AT(b->step + LANES) * a->step[top + i];
-        if (add) low += AT(at), high += AT(at + LANES);
-        AT(at) = low, AT(at + LANES) = high;
-    }
-}
-
-INLINE void tiles(const int by_rows, float *c, long c_down, const strip *a, const strip *b, long pairs, int add) {
-#if LANES == 16
-    for (int top = 0; top < WIDE; top += 8) tile(8, top, by_rows, c, c_down, a, b, pairs, add);
-#else
-    for (int top = 0; top < 12; top += 6) tile(6, top, by_rows, c, c_down, a, b, pairs, add);
-    tile(4, 12, by_rows, c, c_down, a, b, pairs, add);
-#endif
-}
-
-// Writes the product of two strips to c [WIDE, WIDE], or adds it if `add`. `by_rows` says how `a` was packed.
-static __attribute__((noinline)) void square(int by_rows, float *c, long c_down, const strip *a, const strip *b,
-                                             long pairs, int add) {
-    if (by_rows) tiles(1, c, c_down, a, b, pairs, add);
-    else tiles(0, c, c_down, a, b, pairs, add);
-}
-
-// Writes the WIDE rows from `top` and the BAND columns from `left` of what `product` gives.
-static void band(const strip *a, long by_rows, const strip *b, float *c, long rows, long columns, long depth,
-                 long symmetric, long top, long left) {
-    // Sums are kept here, because rows of c that are a power of two apart compete for the same cache lines.
-    float sums[WIDE][BAND + 16] __attribute__((aligned(64)));
-    long blocks = round_up(depth, DEPTH) / DEPTH;
-    long start = symmetric && top > left ? top - left : 0, width = least(BAND, columns - left);
-    for (long block = 0; block < blocks; block++)
-        for (long j = start; j < width; j += WIDE)
-            square(by_rows, sums[0] + j, BAND + 16, a + top / WIDE * blocks + block,
-                   b + (left + j) / WIDE * blocks + block, (least(DEPTH, depth - block * DEPTH) + 1) / 2, block);
-    for (long i = 0; i < least(WIDE, rows - top); i++)
-        for (long j = start; j < width; j += LANES) AT(c + (top + i) * columns + left + j) = AT(sums[i] + j);
-    for (long j = start; symmetric && j < width; j++)
-        for (long i = 0; i < WIDE; i++) c[(left + j) * columns + top + i] = sums[i][j];
-}
-
 // c [rows, columns] = a · b, where b is laid out as columns. Of a `symmetric` result, one half is copied from the other.
-static void product(long threads, const strip *a, long by_rows, const strip *b, float *c, long rows, long columns,
-                    long depth, long symmetric) {
-    if (by_rows && !symmetric && rows >= 8 * WIDE * threads) {
+// `of_b` has the factors [depth / DEPTH, columns / 32] of b, or is null where Strassen's products would not pay.
+typedef struct {
+    const strip *a, *b;
+    const factors *of_b;
+    float *c;
+    long by_rows, rows, columns, depth, symmetric;
+} product;
+
+// Writes the 32 rows from `top` and the BAND columns from `left`.
+static void band(product p, long top, long left) {
+    // Sums are kept here, because rows of c that are a power of two apart compete for the same cache lines.
+    float sums[32][BAND + 16] __attribute__((aligned(64)));
+    long blocks = round_up(p.depth, DEPTH) / DEPTH, tall = least(32, p.rows - top);
+    long start = p.symmetric && top > left ? top - left : 0, width = least(BAND, p.columns - left);
+    for (long block = 0; block < blocks && start < width; block++) {
+        const strip *a = p.a + top / WIDE * blocks + block;
+        long count = least(DEPTH, p.depth - block * DEPTH);
+#if LANES == 8
+        factors of_a __attribute__((aligned(64)));
+        if (!p.of_b || tall < 32 || count < DEPTH) of_a.exact = 0;
+        else if (p.by_rows) combine(&of_a, a, a + blocks, 1, 0);
+        else combine(&of_a, a, a + blocks, 0, 0);
+#endif
+        for (long j = start; j < width; j += 32) {
+            const strip *b = p.b + (left + j) / WIDE * blocks + block;
+#if LANES == 8
+            const factors *of_b = of_a.exact ? p.of_b + block * (p.columns / 32) + (left + j) / 32 : 0;
+            if (of_b && of_b->exact) {
+                const int32_t *of_next_block = a[1 + (j / 64 & 1) * blocks].pairs + (j / 32 & 1) * QUARTER;
+                strassen(p.by_rows, sums[0] + j, BAND + 16, a, b, &of_a, of_b, blocks, block, of_next_block);
+                continue;
+            }
+#endif
+            for (long k = 0; k < 32; k += WIDE, b += blocks)
+                for (long i = 0; i < tall; i += WIDE)
+                    square(p.by_rows, sums[i] + j + k, BAND + 16, a + i / WIDE * blocks, b, (count + 1) / 2, block);
+        }
+    }
+    for (long i = 0; i < tall; i++)
+        for (long j = start; j < width; j += LANES) AT(p.c + (top + i) * p.columns + left + j) = AT(sums[i] + j);
+    for (long j = start; p.symmetric && j < width; j++)
+        for (long i = 0; i < 32; i++) p.c[(left + j) * p.columns + top + i] = sums[i][j];
+}
+
+static void all_bands(long threads, product p) {
+    if (p.by_rows && !p.symmetric && p.rows >= 8 * WIDE * threads) {
         // A thread takes the rows that it packed, and that the next kernel gives it, so they stay in its own cache.
 #pragma omp parallel num_threads(threads)
-        for (long left = 0; left < columns; left += BAND)
+        for (long left = 0; left < p.columns; left += BAND)
 #pragma omp for schedule(static) nowait
-            for (long top = 0; top < rows; top += WIDE) band(a, by_rows, b, c, rows, columns, depth, 0, top, left);
+            for (long top = 0; top < p.rows; top += 32) band(p, top, left);
         return;
     }
 #pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(2)
-    for (long left = 0; left < columns; left += BAND)
-        for (long top = 0; top < rows; top += WIDE) band(a, by_rows, b, c, rows, columns, depth, symmetric, top, left);
+    for (long left = 0; left < p.columns; left += BAND)
+        for (long top = 0; top < p.rows; top += 32) band(p, top, left);
 }
 
-// Packs both factors into `scratch` and multiplies them.
-static void multiply(long threads, const float *a, const float *b, float *c, strip *scratch, long rows, long columns,
-                     long depth, long a_by_rows, long b_by_rows, long symmetric) {
-    strip *right = scratch + round_up(rows, 32) / WIDE * (round_up(depth, DEPTH) / DEPTH);
+// Packs both sides into `scratch` and multiplies them.
+static void multiply(long threads, const float *a, const float *b, float *c, strip *scratch, factors *of_b, long rows,
+                     long columns, long depth, long a_by_rows, long b_by_rows, long symmetric) {
+    long blocks = round_up(depth, DEPTH) / DEPTH;
+    strip *right = scratch + round_up(rows, 32) / WIDE * blocks;
     if (a_by_rows) int16_rows(threads, a, scratch, rows, depth, 0);
     else int16_columns(threads, a, scratch, depth, rows);
     if (b_by_rows) int16_rows(threads, b, right, columns, depth, 1);
     else int16_columns(threads, b, right, depth, columns);
-    product(threads, scratch, a_by_rows, right, c, rows, columns, depth, symmetric);
+#if LANES == 8
+    if (of_b)
+#pragma omp parallel for num_threads(threads)
+        for (long left = 0; left < columns; left += 32)
+            for (long block = 0; block < depth / DEPTH; block++) {
+                const strip *first = right + left / WIDE * blocks + block;
+                combine(of_b + block * (columns / 32) + left / 32, first, first + blocks, 0, 1);
+            }
+#endif
+    all_bands(threads, (product){scratch, right, of_b, c, a_by_rows, rows, columns, depth, symmetric});
 }
 
 // c [count, rows, columns] = a · b. Each of a's matrices is [rows, depth] if `a_by_rows`, and else its transpose, and
-// each of b's is [depth, columns] unless `b_by_rows`. `scratch` holds both factors' strips, for each of `teams`.
-void int16_multiply(long threads, const float *a, const float *b, float *c, strip *scratch, long teams, long count,
-                    long rows, long columns, long depth, long a_by_rows, long b_by_rows, long symmetric) {
+// each of b's is [depth, columns] unless `b_by_rows`. For each of `teams`, `scratch` holds both sides' strips, and
+// `of_b`, unless it is null, b's factors.
+void int16_multiply(long threads, const float *a, const float *b, float *c, strip *scratch, factors *of_b, long teams,
+                    long count, long rows, long columns, long depth, long a_by_rows, long b_by_rows, long symmetric) {
     long strips = (round_up(rows, 32) + columns) / WIDE * (round_up(depth, DEPTH) / DEPTH);
 #define MULTIPLY(n, threads, team)                                                                                  \
     multiply(threads, a + n * rows * depth, b + n * depth * columns, c + n * rows * columns, scratch + team * strips, \
-             rows, columns, depth, a_by_rows, b_by_rows, symmetric)
+             of_b ? of_b + team * (depth / DEPTH) * (columns / 32) : 0, rows, columns, depth, a_by_rows, b_by_rows,   \
+             symmetric)
     // Inside any parallel region, even one of a single thread, OpenMP would start new threads for every loop.
     if (teams == 1)
         for (long n = 0; n < count; n++) MULTIPLY(n, threads, 0);
