@@ -3,6 +3,7 @@
 A tiny model spends its first half a million tokens on which token follows which. Counting millions of pairs takes a
 fraction of a second, and fitting the embedding and the output layer to the counts costs as much as forty short steps.
 The layers' outputs start at zero, so the whole model starts as that fit, and its steps go to longer context.
+A model with the channels to spare also gets the heads of copying.py, since names and terms recur within a text.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from torch.nn import functional
 from alambique.data.tokens.batches import Row
 from alambique.data.tokens.shards import IGNORE
 from alambique.kernels.devices import Precision
+from alambique.models.copying import NOTES, build_copying_heads, can_copy
 
 COUNTED_TOKENS = 1 << 23
 MAX_TOKENS = 4096  # Only the commonest tokens are fitted, since the work grows with the square of their number.
@@ -24,6 +26,9 @@ BIAS_SHARE = 0.1  # A constant channel, with this share of an embedding's square
 FIT_STEPS, FIT_ROWS = 24, 256
 EMBEDDING_RATE, HEAD_RATE = 0.4, 0.07
 EMBEDDING_RMS = 0.3
+COPYING_HIDDEN = 128  # A narrower model needs all of its channels for the bigrams.
+# A random code names each token to the copying heads. It is faint in the embedding, lest a token predict itself.
+CODE_WIDTH, CODE_IN_EMBEDDING, CODE_IN_HEAD = 32, 0.5, 0.15
 
 
 def start_from_bigrams(model: Any, rows: Sequence[Row], precision: Precision, seed: int) -> None:
@@ -33,17 +38,40 @@ def start_from_bigrams(model: Any, rows: Sequence[Row], precision: Precision, se
         return  # The first step reports a source that has nothing to train on.
     kept, counts = count_pairs(rows, len(head))
     generator = torch.Generator().manual_seed(seed)
-    inputs, outputs = _factorise(counts, head.shape[1], generator)
+    hidden = head.shape[1]
+    copies = can_copy(model.config) and hidden >= COPYING_HIDDEN
+    inputs, outputs = _factorise(counts, hidden - (NOTES + CODE_WIDTH if copies else 0), generator)
     in_bf16 = precision == "bf16" and head.is_cpu
     _fit(inputs, outputs, counts.bfloat16() if in_bf16 else counts)
+    # The other tokens start with random embeddings, and are predicted like the rarest ones.
+    all_inputs = torch.randn(len(head), inputs.shape[1], generator=generator)
+    all_inputs[:, -1] = inputs[:, -1].mean()
+    all_outputs = outputs[-max(1, len(outputs) // 16) :].mean(0).repeat(len(head), 1)
+    all_inputs[kept], all_outputs[kept] = inputs, outputs
+    inputs, outputs = _normed(all_inputs), all_outputs
+    if copies:
+        inputs, outputs = _with_codes(inputs, outputs, generator)
     with torch.no_grad():
-        embedding.copy_(_normed(embedding) * EMBEDDING_RMS)
-        embedding[kept] = (_normed(inputs) * EMBEDDING_RMS).to(embedding)
-        head.copy_(outputs[-max(1, len(outputs) // 16) :].mean(0))  # The other tokens start like the rarest ones.
-        head[kept] = outputs.to(head)
+        embedding.copy_(inputs * EMBEDDING_RMS)
+        head.copy_(outputs)
         for layer in model.base_model.layers:
             layer.self_attn.o_proj.weight.zero_()
             layer.mlp.down_proj.weight.zero_()
+    if copies:
+        build_copying_heads(model.base_model, EMBEDDING_RMS, CODE_WIDTH)
+
+
+def _with_codes(inputs: Tensor, outputs: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Widen normed embeddings and their output layer into the channels that `build_copying_heads` expects."""
+    tokens, width = inputs.shape
+    codes, notes = _normed(torch.randn(tokens, CODE_WIDTH, generator=generator)), torch.zeros(tokens, NOTES)
+    # The fitted channels grow to keep each embedding normed, and the output layer makes up for it.
+    growth = (1 + (NOTES + CODE_WIDTH * (1 - CODE_IN_EMBEDDING**2)) / width) ** 0.5
+
+    def laid_out(fitted: Tensor, code_scale: float) -> Tensor:
+        return torch.cat([fitted[:, -1:], notes, codes * code_scale, fitted[:, :-1]], 1)
+
+    return laid_out(inputs * growth, CODE_IN_EMBEDDING), laid_out(outputs / growth, CODE_IN_HEAD)
 
 
 def count_pairs(rows: Sequence[Row], vocabulary: int) -> tuple[Tensor, Tensor]:

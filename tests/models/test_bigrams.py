@@ -42,6 +42,17 @@ def test_tokens_that_are_not_fitted_start_rare(monkeypatch):
     assert loss_after([chain(20_000, seed=1)], vocabulary=1000) < math.log(3) + 0.15
 
 
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_a_wide_model_also_starts_by_copying_what_it_has_read(kv_heads):
+    shape = Model(hidden=128, layers=2, heads=4, kv_heads=kv_heads, init="bigrams")
+    model = AutoModelForCausalLM.from_config(fresh_config(shape, 500, 0, 512))
+    tokens = np.random.default_rng(0).integers(500, size=400_000)
+    bigrams.start_from_bigrams(model, [(tokens[:-1], tokens[1:])], "fp32", seed=0)
+    ids = torch.from_numpy(np.random.default_rng(1).integers(500, size=(8, 40))).repeat(1, 2)
+    losses = torch.nn.functional.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:], reduction="none")
+    assert losses[:, 42:].mean() < math.log(500) - 2 and losses[:, :39].mean() > math.log(500)
+
+
 def test_a_single_pair_leaves_the_model_finite():
     assert math.isfinite(loss_after([chain(1, seed=1)]))
 
