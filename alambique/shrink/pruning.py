@@ -1,8 +1,8 @@
 """Cut a decoder's layers, neurons, heads and channels by their importance on the user's text.
 
 Importance comes from activations, as in Minitron (arXiv 2407.14679). Slicing alone leaves a poor model, so each block's
-output matrix is then refitted to reproduce the parent's residual stream from what is left. That costs four forward
-passes over the calibration text and no gradient.
+output matrix is then refitted to reproduce the parent's residual stream from what is left. That costs about three
+forward passes over the calibration text and no gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,9 +14,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from alambique.kernels.fast.products import FastLinear
 from alambique.models.progress import Progress
 from alambique.shrink.refitting import Regression
 from alambique.shrink.shapes import Shape
+
+RANKING = 4  # Layers and channels are ranked on one batch in this many, since a mean needs less text than a fit.
 
 Tokens = tuple[Tensor, Tensor]  # These are ids [rows, length], padded on the right, and which of them are real.
 Streams = list[Tensor]  # It holds a residual stream [rows, length, hidden] for each batch.
@@ -60,9 +63,12 @@ def prune(network: PreTrainedModel, batches: Sequence[Tokens], parent: Shape, sh
     Until the end the student keeps the parent's width, with zeros in the channels that it has lost.
     """
     decoder, real = network.base_model, [mask for _, mask in batches]
+    for module in decoder.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            module.__class__ = FastLinear
     blocks = [_blocks(decoder, layer, parent, shape) for layer in decoder.layers]
     ours = theirs = [decoder.embed_tokens(ids) for ids, _ in batches]
-    layers, channels = _choose_layers_and_channels(blocks, theirs, real, parent, shape)
+    layers, channels = _choose_layers_and_channels(blocks, theirs[::RANKING], real[::RANKING], parent, shape)
     is_kept = torch.zeros(parent.hidden, device=channels.device).index_fill(0, channels, 1)
     ours, progress = [stream * is_kept for stream in ours], Progress(parent.layers, "layers cut")
     for index, layer in enumerate(blocks):
@@ -153,9 +159,9 @@ def _cut(block: _Block, ours: Streams, theirs: Streams, real: Sequence[Tensor], 
         # A few tokens have states a thousand times the usual size, and would otherwise decide the whole fit.
         scale = 1 / _rms(target[mask])
         regression.add(inner[mask] * scale, (target[mask] - stream[mask] - bias) * is_kept * scale)
-    units = regression.best_groups(block.units, block.kept_units)
+    units, weight = regression.solve_with_groups(block.units, block.kept_units)
     columns = _rows_of(units, block.units, output.in_features)
-    output.weight = nn.Parameter(regression.solve(columns).float())
+    output.weight = nn.Parameter(weight.float())
     for name in block.inputs:
         matrix = getattr(block.module, name)
         rows = _rows_of(units, block.units, matrix.out_features)

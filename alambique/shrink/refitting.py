@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from alambique.kernels.fast.products import transposed_product
+
 ROUNDS = 8  # Groups are dropped in rounds, since two that stand in for each other both look useless at first.
 LEAST_RIDGE = 0.01
 
@@ -19,37 +21,46 @@ class Regression:
     def add(self, inputs: Tensor, targets: Tensor) -> None:
         with torch.autocast(inputs.device.type, enabled=False):
             inputs = inputs.float()
-            self._gram += inputs.T @ inputs
-            self._cross += targets.float().T @ inputs
+            self._gram += transposed_product(inputs, inputs)
+            self._cross += transposed_product(targets.float(), inputs)
         self._examples += len(inputs)
 
-    def solve(self, columns: Tensor | None = None) -> Tensor:
-        """Return the best W [outputs, columns] that reads those inputs alone, in float64."""
-        return self._fit(columns)[0]
+    def solve(self) -> Tensor:
+        """Return the best W [outputs, inputs], in float64."""
+        return self._fit()[0]
 
-    def best_groups(self, groups: int, wanted: int) -> Tensor:
-        """Split the inputs into equal `groups`, and return the `wanted` ones whose loss would add most error.
+    def solve_with_groups(self, groups: int, wanted: int) -> tuple[Tensor, Tensor]:
+        """Split the inputs into equal `groups`, and keep the `wanted` ones whose loss would add most error.
 
-        The error that dropping a group adds after refitting is Optimal Brain Surgeon's (Hassibi and Stork, 1992).
+        Return their numbers, and the best W that reads them alone. The error that dropping a group adds, and the fit
+        without it, are Optimal Brain Surgeon's (Hassibi and Stork, 1992), which needs only one inversion.
         """
-        columns = torch.arange(len(self._gram), device=self._gram.device).view(groups, -1)
-        kept, width = torch.arange(groups, device=columns.device), columns.shape[1]
+        weight, inverse = self._fit()
+        kept, width = torch.arange(groups, device=weight.device), len(inverse) // groups
         while len(kept) > wanted:
-            weight, inverse = self._fit(columns[kept].flatten())
             own = inverse.view(len(kept), width, len(kept), width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
             rows = weight.T.reshape(len(kept), width, -1)
             harm = (rows * torch.linalg.solve(own, rows)).sum((1, 2))
             count = max(wanted, len(kept) - max(1, -((wanted - groups) // ROUNDS)))
-            kept = kept[harm.argsort(descending=True, stable=True)[:count].sort().values]
-        return kept
+            stays = torch.zeros_like(kept, dtype=torch.bool)
+            stays[harm.argsort(descending=True, stable=True)[:count]] = True
+            kept, (weight, inverse) = kept[stays], _without(weight, inverse, stays.repeat_interleave(width))
+        return kept, weight
 
-    def _fit(self, columns: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _fit(self) -> tuple[Tensor, Tensor]:
         """Return the fit, and the inverse of its regularised Gram matrix."""
         energy = self._gram.diagonal()
         # The fewer examples there are for each input, the more the prior counts.
         ridge = max(LEAST_RIDGE, len(energy) / max(self._examples, 1)) * (energy + 0.01 * energy.mean() + 1e-12)
         gram, cross = self._gram + torch.diag(ridge), self._cross + self._prior * ridge
-        if columns is not None:
-            gram, cross = gram[columns][:, columns], cross[:, columns]
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous()
         return cross @ inverse, inverse
+
+
+def _without(weight: Tensor, inverse: Tensor, stays: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a fit and its inverse Gram matrix as they would be with only the inputs that `stays` marks."""
+    left, gone = stays.nonzero()[:, 0], (~stays).nonzero()[:, 0]
+    across = inverse[gone][:, left]
+    moved = torch.linalg.solve(inverse[gone][:, gone], across)
+    remaining = inverse.index_select(0, left).index_select(1, left).addmm_(across.T, moved, alpha=-1)
+    return weight[:, left] - weight[:, gone] @ moved, remaining

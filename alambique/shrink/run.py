@@ -67,12 +67,14 @@ def shrink(
     from transformers import AutoModelForCausalLM
 
     from alambique.kernels.devices import choose_device, choose_precision
+    from alambique.kernels.fast.int16 import int16_products
     from alambique.models.pretrained import isolated, load_pretrained
     from alambique.shrink.pruning import prune
 
     device = choose_device(device_name)
     device = device if device.type == "cuda" else torch.device("cpu")  # The fits are in float64, which MPS lacks.
-    with isolated(), torch.autocast(device.type, torch.bfloat16, choose_precision(device) == "bf16"):
+    in_bf16 = torch.autocast(device.type, torch.bfloat16, choose_precision(device) == "bf16")
+    with isolated(), in_bf16, int16_products(device.type == "cpu"):
         network = _load(model).to(device).eval()
         parent = Shape.of(network.config.to_dict(), model.name)  # Merging an adapter may have untied the head.
         shape = shape_within(parent, size) if isinstance(size, int) else stated_shape(parent, size)
@@ -143,8 +145,10 @@ def _facts(shape: Shape, network: "PreTrainedModel") -> Facts:
 
 
 def _bits_per_byte(network: "PreTrainedModel", valid: ScoringSet) -> float:
+    from alambique.kernels.fast import speed_up
     from alambique.trainer.scoring import document_nats
 
+    speed_up(network)
     return float(document_nats(network, valid, network.device, BATCH_TOKENS).sum()) / math.log(2) / sum(valid.bytes)
 
 

@@ -54,11 +54,14 @@ def parent_with_dead_parts(family, trained, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cutting_exactly_the_useless_parts_changes_no_logit(family, trained, corpus, tmp_path):
+@pytest.mark.parametrize("in_int16", [False, True])
+def test_cutting_exactly_the_useless_parts_changes_no_logit(family, in_int16, trained, corpus, tmp_path, monkeypatch):
+    if not in_int16:
+        monkeypatch.setattr("alambique.kernels.fast.int16.beats_fp32", lambda: False)
     parent, ids = parent_with_dead_parts(family, trained, tmp_path / "parent")
     result = api.shrink(tmp_path / "parent", data=corpus, out=tmp_path / "cut", layers=2, hidden=64, ffn=64, kv_heads=1)
     child = AutoModelForCausalLM.from_pretrained(tmp_path / "cut")
-    torch.testing.assert_close(child(ids).logits, parent(ids).logits, atol=2e-3, rtol=0)
+    torch.testing.assert_close(child(ids).logits, parent(ids).logits, atol=3e-2 if in_int16 else 2e-3, rtol=0)
     assert result["kept_layers"] == [0, 2] and (tmp_path / "cut" / "LICENSE").read_text("utf-8") == "Use it kindly."
     assert [result[key]["parameters"] for key in ("before", "after")] == [m.num_parameters() for m in (parent, child)]
 
@@ -86,10 +89,24 @@ def test_refitting_is_ridge_regression_and_drops_a_copy_before_a_weak_input():
     weight = torch.tensor([[1.0, 1.0, 0.4, 2.0]])
     regression = Regression(weight)
     regression.add(inputs, inputs @ weight.T)
-    kept = regression.best_groups(4, 3)
+    kept, fitted = regression.solve_with_groups(4, 3)
     assert kept.tolist() in ([0, 2, 3], [1, 2, 3])
     plain = np.linalg.lstsq(inputs[:, kept].double(), (inputs @ weight.T).double())[0].T
-    np.testing.assert_allclose(regression.solve(kept), plain, atol=0.02)
+    np.testing.assert_allclose(fitted, plain, atol=0.02)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_dropping_groups_in_rounds_gives_the_fit_of_the_inputs_that_are_left(width):
+    torch.manual_seed(width)
+    inputs = torch.randn(20_000, 48) @ (torch.eye(48) + 0.1 * torch.randn(48, 48))
+    targets = inputs @ torch.randn(48, 5)
+    regression = Regression(torch.zeros(5, 48))
+    regression.add(inputs, targets)
+    kept, fitted = regression.solve_with_groups(48 // width, 20 // width)
+    left = inputs.unflatten(1, (-1, width))[:, kept].flatten(1).double().numpy()
+    gram = left.T @ left
+    expected = np.linalg.solve(gram + 0.0101 * np.diag(gram.diagonal()), left.T @ targets.double().numpy())
+    np.testing.assert_allclose(fitted, expected.T, atol=1e-3)
 
 
 @given(st.integers(8_000_000, 134_000_000))

@@ -69,6 +69,12 @@ def stacked_product(a: Tensor, b: Tensor, symmetric: bool) -> Tensor:
     return int16.multiply(a, b, symmetric) if in_int16 else a @ b
 
 
+def transposed_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return fp32 `a` [rows, m] transposed, times `b` [rows, n]."""
+    in_int16 = len(a) > 0 and int16.takes(a.new_empty(a.shape[1], b.shape[1]))
+    return int16.multiply(a.T, b, symmetric=a is b) if in_int16 else a.T @ b
+
+
 def weight_gradient(d_out: Tensor, x: Tensor) -> Tensor:
     """Return `d_out` [rows, out] transposed, times `x` [rows, in]."""
     (rows, width), out = x.shape, d_out.shape[1]
@@ -79,6 +85,14 @@ def weight_gradient(d_out: Tensor, x: Tensor) -> Tensor:
     tensors = pointer(d_out, rows, out), pointer(x, rows, width), pointer(d_weight, out, width)
     run("weight_gradient", *tensors, rows, out, width)
     return d_weight
+
+
+class FastLinear(nn.Linear):
+    """A linear layer that takes these products when it is called by itself, outside a fast decoder layer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = linear(x, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 class _Linear(torch.autograd.Function):
