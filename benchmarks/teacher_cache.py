@@ -13,7 +13,7 @@ from typing import Any
 
 import harness
 
-CACHED = {"distill.cache": "true"}
+CACHED, LIVE = {"distill.cache": "true"}, {"distill.cache": "false"}
 ROUNDS = 8  # cached and plain runs take turns, since a shared machine's speed drifts
 
 
@@ -44,8 +44,8 @@ class Students:
 def compare_speed(students: Students) -> None:
     options = "--data", students.data, "--steps", 1, "--out", students.teacher
     harness.alambique("train", "mangaba-base-91m", *options, settings=students.shared | {"train.batch": 1})
-    live = students.train("live", {})
-    students.train("live-int8", {"distill.frozen": "int8"})
+    live = students.train("live", LIVE)
+    students.train("live-int8", LIVE | {"distill.frozen": "int8"})
     students.train("filling", CACHED)
     rounds = [(students.train(f"cached-{n}", CACHED), students.train(f"plain-{n}", None)) for n in range(ROUNDS)]
     cached, plain = map(median, zip(*rounds, strict=True))
@@ -53,8 +53,8 @@ def compare_speed(students: Students) -> None:
 
 
 def compare_quality(students: Students, valid: list[str]) -> None:
-    pairs = [("cached", "plain")] if "--minutes" in students.budget else [("cached", "live"), ("live", "plain")]
-    for name, settings in (("live", {}), ("cached", CACHED), ("plain", None)):
+    pairs = [("default", "plain")] if "--minutes" in students.budget else [("cached", "live"), ("live", "plain")]
+    for name, settings in (("default", {}), ("live", LIVE), ("cached", CACHED), ("plain", None)):
         if any(name in pair for pair in pairs):
             students.train(name, settings)
     texts = [word for text in valid for word in ("--text", text)]

@@ -174,7 +174,7 @@ class Distill(Section):
     kl_weight: Weight = 0.7
     final_kl_weight: Weight | None = None
     temperature: Positive = 1.0
-    cache: bool = False
+    cache: bool | Literal["auto"] = False
     frozen: Frozen = "exact"
 
     @model_validator(mode="after")

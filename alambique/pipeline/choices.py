@@ -65,10 +65,10 @@ def build_objective(setup: Setup, model: PreTrainedModel) -> tuple[CrossEntropy,
     teacher.base.fetch()  # A cached teacher is loaded mid-run, which is no time for a download.
     in_int16 = setup.int16 and precision == "fp32"
     identity = [teacher.revision, teacher.base.revision, settings.frozen, "int16" if in_int16 else precision]
-    cache = (
-        CachedTeacher(load_teacher, identity, settings.temperature, vocabulary.size, device) if settings.cache else None
-    )
-    return Distillation(model, device, load_teacher() if cache is None else cache, settings, vocabulary.size), cache
+    if not setup.cached_teacher:
+        return Distillation(model, device, load_teacher(), settings, vocabulary.size), None
+    cache = CachedTeacher(load_teacher, identity, settings.temperature, vocabulary.size, device)
+    return Distillation(model, device, cache, settings, vocabulary.size), cache
 
 
 def model_config(inputs: Inputs, adds_chat: bool, vocabulary: Vocabulary | None) -> PreTrainedConfig:

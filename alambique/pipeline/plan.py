@@ -35,6 +35,7 @@ CPU_MICRO_BATCH_TOKENS = 4096  # Larger micro-batches fall out of the caches, an
 WIDE, WIDE_MICRO_BATCH_TOKENS = 512, 1536
 GPU_MICRO_BATCH_TOKENS = 1 << 14
 GPU_FLOPS = 50e12  # This rough speed only serves to guess how long a budget of steps or tokens takes.
+CORE_FLOPS = 1e11  # This one only serves to guess whether a budget of minutes reads its text more than once.
 COMPILING_REPAID_SECONDS = 300
 LARGE_GAP = 30
 BYTES_A_WORD = 12  # A file of rows has about this many for each word of input.
@@ -64,8 +65,12 @@ class Plan:
     int16: bool = False
     one_copy: bool = False  # An int8 base then keeps no second copy for the backward pass.
 
+    @property
+    def cached_teacher(self) -> bool:
+        return self.teacher_cache_bytes is not None
+
     def choices(self) -> dict[str, Any]:
-        keys = "device", "precision", "int16", "one_copy", "processes", *EXECUTION_KEYS
+        keys = "device", "precision", "int16", "one_copy", "cached_teacher", "processes", *EXECUTION_KEYS
         return {key: getattr(self, key) for key in keys}
 
 
@@ -141,9 +146,13 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     repays = task.predicts_tokens and seconds >= COMPILING_REPAID_SECONDS and can_compile(device)
     compiles = kept.get("compile", repays) if train.compile == "auto" else train.compile
 
-    cache = None
-    if recipe.distill and recipe.distill.cache:
-        corpus_tokens = sum(corpus.size for corpus in inputs.training) / 3
+    cache, corpus_tokens = None, sum(corpus.size for corpus in inputs.training) / 3
+    cached = recipe.distill.cache if recipe.distill else False
+    if cached == "auto":
+        flops = 60 * (budget.minutes or math.inf) * CORE_FLOPS * max(2, torch.get_num_threads())
+        reached = min(tokens, flops / (6 * parameters + 2 * (teacher_parameters or 0))) * processes()
+        cached = chosen.get("cached_teacher", device.type == "cpu" and reached > corpus_tokens)
+    if cached:
         tokens = min([corpus_tokens, *(limit * step_tokens for limit in limits)])
         cache = int(tokens * bytes_per_token(SAMPLES, config.get_text_config().vocab_size))
     models = {part for model in (inputs.base, inputs.teacher) if model for part in (model, model.base)}

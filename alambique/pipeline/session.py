@@ -65,6 +65,7 @@ class Session:
                     precision=plan.precision,
                     int16=plan.int16,
                     one_copy=plan.one_copy,
+                    cached_teacher=plan.cached_teacher,
                     micro_batch=plan.micro_batch,
                     group=group,
                     signals=signals,

@@ -22,6 +22,7 @@ class Setup:
     precision: Precision
     int16: bool
     one_copy: bool
+    cached_teacher: bool
     micro_batch: int
     group: ProcessGroup
     signals: Signals

@@ -106,6 +106,16 @@ def test_a_cache_holds_only_the_rows_used_and_is_keyed_by_what_changes_them(tmp_
     assert filled("warmer", "distill.temperature=2") == filled("int8", "distill.frozen=int8") == 1
 
 
+@pytest.mark.parametrize(("budget", "cached"), [(("--steps", 2), False), (("--steps", 40), True)])
+def test_an_automatic_cache_is_for_budgets_that_repeat_the_text(budget, cached, tmp_path, tiny_recipe, trained):
+    data = write_rows(tmp_path / "a.jsonl", documents(12, seed=22))
+    command = "train", tiny_recipe, "--data", data, "--teacher", trained, *budget, *sets("distill.cache=auto")
+    done = alambique(*command, "--out", tmp_path / "run", "--json").json
+    assert done["choices"]["cached_teacher"] == bool(done.get("teacher_cache")) == cached
+    if cached:
+        assert done["teacher_cache"]["filled_tokens"] < done["tokens"]
+
+
 def test_a_student_takes_the_teachers_tokenizer_and_logs_both_terms(tmp_path, tiny_recipe, corpus, trained):
     alambique("train", tiny_recipe, "--data", corpus, "--teacher", trained, "--out", tmp_path / "run")
     assert summary_of(tmp_path / "run")["fingerprints"]["tokenizer"] == summary_of(trained)["fingerprints"]["tokenizer"]
