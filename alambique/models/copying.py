@@ -27,9 +27,7 @@ def start_from_copying(model: Any) -> None:
     """Set the weights of a fresh, tied Qwen3 `model` so that it continues any run of tokens that it has seen before."""
     decoder, config = model.base_model, model.config
     if not can_copy(config):
-        log.info(
-            "The model starts from random weights. Copying needs at least 2 layers, a hidden of 64, and 2 kv_heads of 32."
-        )
+        log.info("The model starts from random weights. Copying needs 2 layers, a hidden of 64 and 2 kv_heads of 32.")
         return
     embedding = decoder.embed_tokens.weight
     embedding.mul_(EMBEDDING_STD / embedding.std())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from alambique.kernels.fast.kernels import DTYPES, can_take
 from alambique.kernels.fast.layers import Heads, add_and_norm, attend, swiglu
 from alambique.kernels.fast.packed import attend_packed
-from alambique.kernels.fast.products import product_dtype, project, untouched
+from alambique.kernels.fast.products import outputs_of, product_dtype, project, untouched
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -106,4 +106,4 @@ def _forward(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, lengths: list[int]
         mixed = attend_packed(qkv.flatten(0, 1), norms, cos.flatten(0, 1), sin.flatten(0, 1), heads, lengths)
     update = project(mixed.view(*x.shape[:2], -1), attention.o_proj)
     x, normed = add_and_norm(x, update, second.weight, second.variance_epsilon, dtype)
-    return x + project(swiglu(project(normed, mlp.gate_proj, mlp.up_proj)), mlp.down_proj)
+    return x + project(swiglu(*outputs_of(normed, mlp.gate_proj, mlp.up_proj)), mlp.down_proj)

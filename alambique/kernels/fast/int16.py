@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from alambique.kernels.fast.kernels import array, kernels_in_use, pointer, round_up, run
+from alambique.kernels.fast.kernels import array, empty, kernels_in_use, pointer, round_up, run
 from alambique.muon.hardware import cpu_has, vector_width
 
 DEPTH = 256  # This is as in c/strips.h.
@@ -68,7 +68,7 @@ def by_weight(x: Tensor, weight: Tensor) -> Tensor:
     if x.shape[1] != depth or runs % 32:
         raise ValueError(f"an int16 product cannot take {tuple(x.shape)} by the transpose of {tuple(weight.shape)}")
     stored = (weight if by_rows else weight.T).contiguous()
-    strips, result = pack_rows(x, as_columns=True), x.new_empty(len(x), runs)
+    strips, result = pack_rows(x, as_columns=True), empty(len(x), runs)
     factors = at_strips(strips, len(x), depth), array(stored, *stored.shape), by_rows
     run("int16_by_weight", *factors, pointer(result, len(x), runs), len(x), runs, depth)
     return result
@@ -87,7 +87,7 @@ def at_strips(strips: Tensor, runs: int, depth: int) -> ctypes.c_void_p:
 
 
 def _strips(runs: int, depth: int) -> Tensor:
-    return torch.empty(_shape(runs, depth), dtype=torch.int32, device="cpu")
+    return empty(*_shape(runs, depth), dtype=torch.int32)
 
 
 def _shape(runs: int, depth: int) -> tuple[int, int, int]:

@@ -6,6 +6,7 @@ The first use on a machine costs a few seconds, where torch.compile takes 40. Wi
 import ctypes
 import functools
 import logging
+import math
 import os
 import platform
 import shlex
@@ -13,6 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ from alambique.muon.hardware import cpu_has
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "c"
+CACHE_LINE = 64
 DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -69,6 +72,18 @@ def run(kernel: str, *arguments: Array | ctypes.c_void_p | int | float) -> None:
         for value in (torch.get_num_threads(), *arguments)
     )
     getattr(_library(), kernel)(*typed)
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a tensor for a kernel to write, which can take the place of a freed one of its own size.
+
+    torch's cannot: glibc before 2.38 looks for a larger gap, to align it in. A large model then leaves gaps of 0.5 GB.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
+    return memory.new_empty(0, dtype=dtype).set_(
+        memory.untyped_storage(), -memory.data_ptr() % CACHE_LINE // dtype.itemsize, shape
+    )
 
 
 def round_up(size: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from alambique.kernels.fast.kernels import array, pointer, round_up, run
+from alambique.kernels.fast.kernels import Array, array, empty, pointer, round_up, run
 
 GROUP = 32  # as in c/layers.c: rows that share one partial sum of a norm weight's gradient
 
@@ -28,9 +28,9 @@ def add_and_norm(
     return _AddAndNorm.apply(x.contiguous(), _contiguous(update), weight, float(eps), dtype)
 
 
-def swiglu(both: Tensor) -> Tensor:
-    """Return silu(gate) · up [..., width], from the two side by side [..., 2 · width]."""
-    return _SwiGLU.apply(both.contiguous())
+def swiglu(*parts: Tensor) -> Tensor:
+    """Return silu(gate) · up [..., width], from the two, or from one tensor that has them side by side."""
+    return _SwiGLU.apply(*(part.contiguous() for part in parts))
 
 
 def attend(qkv: Tensor, norms: Tensor | None, cos: Tensor, sin: Tensor, heads: Heads) -> Tensor:
@@ -58,7 +58,7 @@ class _AddAndNorm(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         shape, width = x.shape, x.shape[-1]
         total = x if update is None else torch.empty_like(x)
-        out = torch.empty_like(x, dtype=dtype)
+        out = empty(*shape, dtype=dtype)
         inputs = array(x, *shape), array(update, *shape), array(weight, width)
         run("norm_forward", *inputs, array(total, *shape), array(out, *shape), x.numel() // width, width, eps)
         ctx.save_for_backward(total, weight)
@@ -81,22 +81,25 @@ class _AddAndNorm(torch.autograd.Function):
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        rows, width = both.shape[:-1], both.shape[-1] // 2
-        out = both.new_empty(*rows, width)
-        run("swiglu_forward", array(both, *rows, 2 * width), array(out, *rows, width), rows.numel(), width)
-        ctx.save_for_backward(both)
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        rows, width = parts[0].shape[:-1], parts[0].shape[-1] * len(parts) // 2
+        out = empty(*rows, width, dtype=parts[0].dtype)
+        run("swiglu_forward", *_gates_and_ups(*parts), array(out, *rows, width), rows.numel(), width)
+        ctx.save_for_backward(*parts)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        rows, width = both.shape[:-1], both.shape[-1] // 2
-        d_out, d_both = d_out.contiguous(), torch.empty_like(both)
-        tensors = array(both, *rows, 2 * width), array(d_out, *rows, width), array(d_both, *rows, 2 * width)
-        run("swiglu_backward", *tensors, rows.numel(), width)
-        return d_both
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        parts, d_out = ctx.saved_tensors, d_out.contiguous()
+        d_parts = tuple(map(torch.empty_like, parts))
+        tensors = *_gates_and_ups(*parts), array(d_out, *d_out.shape), *_gates_and_ups(*d_parts)
+        run("swiglu_backward", *tensors, d_out.shape[:-1].numel(), d_out.shape[-1])
+        return d_parts
+
+
+def _gates_and_ups(first: Tensor, second: Tensor | None = None) -> tuple[Array, Array]:
+    return array(first, *first.shape), array(second, *first.shape)
 
 
 class _Attention(torch.autograd.Function):

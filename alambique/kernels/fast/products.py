@@ -41,11 +41,16 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def project(x: Tensor, *layers: Any) -> Tensor:
     """Return the outputs of `layers` for `x` [..., in], side by side."""
+    return _join(outputs_of(x, *layers), dim=-1)
+
+
+def outputs_of(x: Tensor, *layers: Any) -> list[Tensor]:
+    """Return the output of each of `layers`, or one tensor with all of them where one operation gives that."""
     if all(map(is_plain_linear, layers)):
-        return linear(x, *(layer.weight for layer in layers))
+        return [linear(x, *(layer.weight for layer in layers))]
     if hasattr(layers[0], "together") and (joined := layers[0].together(x, layers)) is not None:  # frozen/adapted.py
-        return joined
-    return _join([layer(x) for layer in layers], dim=-1)
+        return [joined]
+    return [layer(x) for layer in layers]
 
 
 def linear(x: Tensor, *weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from alambique.kernels.fast import int16
-from alambique.kernels.fast.kernels import kernels_in_use, pointer, round_up, run
+from alambique.kernels.fast.kernels import empty, kernels_in_use, pointer, round_up, run
 from alambique.kernels.frozen.exact import fp32_product
 from alambique.kernels.frozen.int8 import BLOCK, ROWS_AT_ONCE, hadamard
 from alambique.muon.hardware import cpu_has, vector_width
@@ -44,10 +44,12 @@ class KernelMatrix:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # off the heap, which the copies below would fragment
         self.packed = torch.frombuffer(memory, dtype=torch.uint8).view(-1, self.blocks * BLOCK)
         self.scales = torch.zeros(padded, dtype=torch.float32)
+        widened = empty(ROWS_AT_ONCE, self.inputs)
         for start in range(0, self.outputs, ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             # A transposed slice is gathered first, then rotated in cache.
-            part, packed = weight[rows].clone().contiguous().float(), self.packed[rows]
+            stored, packed = weight[rows] if weight.is_contiguous() else weight[rows].clone(), self.packed[rows]
+            part = widened[: len(stored)].copy_(stored)
             results = pointer(packed, *packed.shape, dtype=torch.uint8), pointer(self.scales[rows], len(packed))
             run("int8_pack", pointer(part, len(part), self.inputs), *results, *part.shape)
 
@@ -64,7 +66,7 @@ class KernelMatrix:
         self._product(rounded, total, low.contiguous(), up, add=False)
 
     def multiply(self, x: Tensor) -> Tensor:
-        total = x.new_empty(len(x), self.outputs, dtype=torch.float32)
+        total = empty(len(x), self.outputs)
         self.write_product(self.round(x), total, total.new_empty(len(x), 0), total.new_empty(0, self.outputs))
         return total
 

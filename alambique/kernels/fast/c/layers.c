@@ -57,11 +57,19 @@ INLINE vec sigmoid(vec x) {
     return pick(x < 0, small, splat(1)) / (1 + small);
 }
 
-// out [rows, width] = silu(gate) · up, from both [rows, 2 · width].
-void swiglu_forward(long threads, array both, array out, long rows, long width) {
+// Finds a row's ups. They follow its gates in `gate` [rows, 2 · width], unless `up` is given apart.
+INLINE array ups_of(array gate, array up, long row, long width) {
+    return up.data ? from(up, row * width) : from(gate, (2 * row + 1) * width);
+}
+
+INLINE array gates_of(array gate, array up, long row, long width) { return from(gate, (up.data ? 1 : 2) * row * width); }
+
+// out [rows, width] = silu(gate) · up.
+void swiglu_forward(long threads, array all_gates, array all_ups, array out, long rows, long width) {
 #pragma omp parallel for num_threads(threads)
     for (long row = 0; row < rows; row++) {
-        array gates = from(both, 2 * row * width), ups = from(gates, width), outs = from(out, row * width);
+        array gates = gates_of(all_gates, all_ups, row, width), ups = ups_of(all_gates, all_ups, row, width);
+        array outs = from(out, row * width);
         EACH(i, width) {
             vec gate = load(gates, i, width);
             store(outs, i, width, gate * sigmoid(gate) * load(ups, i, width));
@@ -69,11 +77,13 @@ void swiglu_forward(long threads, array both, array out, long rows, long width) 
     }
 }
 
-void swiglu_backward(long threads, array both, array d_out, array d_both, long rows, long width) {
+void swiglu_backward(long threads, array all_gates, array all_ups, array d_out, array d_gate, array d_up, long rows,
+                     long width) {
 #pragma omp parallel for num_threads(threads)
     for (long row = 0; row < rows; row++) {
-        array gates = from(both, 2 * row * width), ups = from(gates, width), d_outs = from(d_out, row * width);
-        array d_gates = from(d_both, 2 * row * width), d_ups = from(d_gates, width);
+        array gates = gates_of(all_gates, all_ups, row, width), ups = ups_of(all_gates, all_ups, row, width);
+        array d_outs = from(d_out, row * width);
+        array d_gates = gates_of(d_gate, d_up, row, width), d_ups = ups_of(d_gate, d_up, row, width);
         EACH(i, width) {
             vec gate = load(gates, i, width), open = sigmoid(gate), d = load(d_outs, i, width) * open;
             store(d_gates, i, width, d * load(ups, i, width) * (1 + gate * (1 - open)));
