@@ -5,6 +5,8 @@ start to exit. A Python call is timed in this process, which has already importe
 """
 
 import logging
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import harness
+import httpx2
 from task_models import read_rows, write_rows
 
 from alambique import api
@@ -31,6 +34,21 @@ class Case:
     flags: dict[str, Any]
     call: Callable[..., object] | None = None  # It takes the flags as keywords.
     writes: str | None = None  # Its --out has this suffix.
+    shell: Callable[[], object] | None = None  # It runs a command that has no --json.
+
+
+def chat(turns: int) -> None:
+    command = sys.executable, "-m", "alambique", "chat", BASE, "--max-tokens", "40", "--temperature", "0"
+    subprocess.run(command, input=f"{PROMPT}\n" * turns, text=True, capture_output=True, check=True)
+
+
+def serve(tokens: int) -> None:
+    """Start a server, and have it write as `generate` does."""
+    asked = {"prompt": PROMPT, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    with harness.serving(BASE) as (port, _):
+        started = time.monotonic()
+        httpx2.post(f"http://127.0.0.1:{port}/v1/completions", json=asked, timeout=600).raise_for_status()
+        print(f"| {tokens} tokens over HTTP, from llama.cpp | {time.monotonic() - started:.1f} | |")
 
 
 def cases(work: Path, prose: list[dict[str, Any]], pairs: list[dict[str, Any]], large: bool) -> Iterator[Case]:
@@ -50,6 +68,8 @@ def cases(work: Path, prose: list[dict[str, Any]], pairs: list[dict[str, Any]], 
     sampling = {"max_tokens": 200 if large else 40, "temperature": 0, "repetition_penalty": 1.3}
     writing = partial(api.load(BASE).generate, [PROMPT])
     yield Case(f"generate, 135M, {sampling['max_tokens']} tokens", ("generate", BASE, PROMPT), sampling, writing)
+    yield Case(f"chat, 135M, {(turns := 5 if large else 1)} turns", ("chat",), {}, shell=partial(chat, turns))
+    yield Case("serve, 135M, with that request", ("serve",), {}, shell=partial(serve, sampling["max_tokens"]))
     asked, size = rows("asked", pairs, 3, 30)
     yield Case(f"eval --answers, 135M, {size}", ("eval", BASE), {"answers": asked}, partial(api.evaluate, BASE))
     inputs, size = rows("inputs", [{"prompt": row["prompt"]} for row in pairs], 3, 30)
@@ -58,6 +78,14 @@ def cases(work: Path, prose: list[dict[str, Any]], pairs: list[dict[str, Any]], 
     api.train("field-linear", data=pairs[:500], out=(student := work / "student"))
     inputs, size = rows("new", pairs, 10, len(pairs))
     yield Case(f"predict, {size}", ("predict", student), {"data": inputs}, partial(api.predict, student), ".csv")
+    kinds = [{"text": row[key], "label": key} for row in pairs[:200] for key in ("prompt", "completion")]
+    api.train("dinah-mini", data=kinds, steps=1, out=(decider := work / "decider"))
+    states, size = rows("states", [{"text": row["prompt"]} for row in pairs], 10, 2000)
+    deciding = partial(api.load(decider).decide, [row["text"] for row in read_rows(states)])
+    yield Case(f"decide, 23M, {size}", ("decide", decider), {"data": states}, lambda data: deciding())
+    rates = ",".join(str(0.004 * n) for n in range(1, 9 if large else 3))
+    flags = {"data": work / "text.jsonl", "steps": 1, "over": f"optimizer.muon_lr={rates}"}
+    yield Case(f"sweep, {rates.count(',') + 1} runs of one step", ("sweep", "laptop-student"), flags, writes="")
     if large:
         yield Case("report", ("report", run), {}, writes=".html")
         flags = {"data": work / "held-out.jsonl", "size": 100_000_000}
@@ -81,7 +109,9 @@ def main() -> None:
                 out = work / f"{case.words[0]}{case.writes}"
                 flags = case.flags | ({} if case.writes is None else {"out": out})
                 words = [word for key, value in flags.items() for word in (f"--{key.replace('_', '-')}", value)]
-                seconds, started = harness.alambique(*case.words, *words).seconds, time.monotonic()
+                started = time.monotonic()
+                (case.shell or partial(harness.alambique, *case.words, *words))()
+                seconds, started = time.monotonic() - started, time.monotonic()
                 if case.call:
                     case.call(**flags | ({"out": out.with_stem(f"{out.stem}-again")} if "out" in flags else {}))
                 called = f"{time.monotonic() - started:.1f}" if case.call else ""

@@ -9,9 +9,6 @@ both sides. The clients run in this process, on the same cores as the server.
 import asyncio
 import csv
 import json
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from itertools import cycle, islice
@@ -54,16 +51,12 @@ def from_file(model: str, texts: list[str]) -> dict:
 def from_server(model: str, texts: list[str], clients: int) -> dict:
     question = {"type": "choice", "criteria": dict.fromkeys(stored_head(resolve(model)).options)}
     bodies = [json.dumps({"model": "any", "state": text, "questions": {"q": question}}).encode() for text in texts]
-    command = [sys.executable, "-m", "alambique", "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
-        try:
-            port, server = int(re.findall(r":(\d+)/v1", process.stdout.readline())[0]), psutil.Process(process.pid)
-            asyncio.run(harness.post_all(port, "/v1/systemone", bodies[:WARM_UP], clients))
-            wall, cpu = time.perf_counter(), sum(server.cpu_times()[:2]) + time.process_time()
-            replies = asyncio.run(harness.post_all(port, "/v1/systemone", bodies[WARM_UP:], clients))
-            wall, cpu = time.perf_counter() - wall, sum(server.cpu_times()[:2]) + time.process_time() - cpu
-        finally:
-            process.terminate()
+    with harness.serving(model) as (port, pid):
+        server = psutil.Process(pid)
+        asyncio.run(harness.post_all(port, "/v1/systemone", bodies[:WARM_UP], clients))
+        wall, cpu = time.perf_counter(), sum(server.cpu_times()[:2]) + time.process_time()
+        replies = asyncio.run(harness.post_all(port, "/v1/systemone", bodies[WARM_UP:], clients))
+        wall, cpu = time.perf_counter() - wall, sum(server.cpu_times()[:2]) + time.process_time() - cpu
     choices = {WARM_UP + number: json.loads(reply)["answers"]["q"]["choice"] for number, (reply, _) in replies.items()}
     return {"wall": wall, "cpu": cpu, "choices": choices}
 

@@ -12,9 +12,6 @@ clients and the stand-in share the server's cores.
 import asyncio
 import gzip
 import json
-import re
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -99,13 +96,11 @@ def serving(release: Path, answers: dict[str, Call], *flags: str) -> Iterator[in
         big.socket.listen(128)
         threading.Thread(target=big.serve_forever, daemon=True).start()
         fallback = f"http://127.0.0.1:{big.server_port}/v1"
-        command = [sys.executable, "-m", "alambique", "serve", str(release), "--port", "0", "--fallback", fallback]
-        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, encoding="utf-8") as process:
-            try:
-                yield int(re.findall(r":(\d+)/v1", process.stdout.readline())[0])
-            finally:
-                process.terminate()
-                big.shutdown()
+        try:
+            with harness.serving(release, "--fallback", fallback, *flags) as (port, _):
+                yield port
+        finally:
+            big.shutdown()
 
 
 def score(port: int, test: dict[str, Call], tools: list[dict[str, Any]]) -> list[str]:

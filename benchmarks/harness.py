@@ -9,6 +9,8 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -62,6 +64,19 @@ def alambique(*arguments: object, settings: dict[str, object] | None = None, che
     """Run a command. With `checkout`, it runs that folder's code, from there, so paths must be absolute."""
     pairs = [word for key, value in (settings or {}).items() for word in ("--set", f"{key}={value}")]
     return python("-m", "alambique", *arguments, *pairs, "--json", folder=checkout)
+
+
+@contextmanager
+def serving(model: object, *flags: object) -> Iterator[tuple[int, int]]:
+    """Run `alambique serve`, and yield its port and its process's id once it is ready."""
+    command = [sys.executable, "-m", "alambique", "serve", *map(str, (model, "--port", 0, *flags))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        assert process.stdout
+        try:
+            addresses = filter(None, (re.search(r":(\d+)/v1", line) for line in process.stdout))
+            yield int(next(addresses)[1]), process.pid
+        finally:
+            process.terminate()
 
 
 def read_log(run: Path) -> list[dict[str, Any]]:

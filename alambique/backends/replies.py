@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from alambique.models.pretrained import isolated
 from alambique.models.progress import Progress
 
 MAX_ROWS = 128
+LEAST_SPARED_TOKENS = 32
 LEAD = 4  # A reply is decoded after this many tokens of its prompt, since SentencePiece drops a leading space.
 
 Enough = Callable[[str], Any]
@@ -70,14 +71,30 @@ def _reply(loaded: LoadedModel, prompts: list[list[int]], limit: int, enough: En
             ended[row] = token in ends or bool(enough and enough(text(row)))
         return ended[row]
 
-    ids = torch.tensor([[vocabulary.end] * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    decode = _decode if network.config.model_type in PLAIN_HEADS else _decode_with_transformers
-    decode(network, ids.to(loaded.device), mask.to(loaded.device), limit, record)
+    is_plain = network.config.model_type in PLAIN_HEADS
+    # Padding comes after the shared tokens, where a sliding window would count it.
+    shared = _shared_start(prompts) if is_plain and not getattr(network.config, "sliding_window", None) else 0
+
+    def padded(row: list[int], padding: int) -> list[int]:
+        return row[:shared] + [padding] * (width - len(row)) + row[shared:]
+
+    ids = torch.tensor([padded(prompt, vocabulary.end) for prompt in prompts], device=loaded.device)
+    mask = torch.tensor([padded([1] * len(prompt), 0) for prompt in prompts], device=loaded.device)
+    if is_plain:
+        _decode(network, ids, mask, shared, limit, record)
+    else:
+        _decode_with_transformers(network, ids, mask, limit, record)
     return [
         Reply(text(row), ended[row], math.exp(-nats[row]), None, len(prompt), len(written[row]) + ended[row])
         for row, prompt in enumerate(prompts)
     ]
+
+
+def _shared_start(prompts: list[list[int]]) -> int:
+    """Return how many tokens of instructions and examples the prompts start with alike, if that is worth a pass."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    return shared if shared * (len(prompts) - 1) >= LEAST_SPARED_TOKENS else 0
 
 
 def _choose(logits: Tensor, rows: Sequence[int], record: Record) -> tuple[Tensor, list[bool]]:
@@ -87,9 +104,13 @@ def _choose(logits: Tensor, rows: Sequence[int], record: Record) -> tuple[Tensor
     return tokens, list(map(record, rows, tokens[:, 0].tolist(), scores[:, 0].tolist()))
 
 
-def _decode(network: PreTrainedModel, ids: Tensor, mask: Tensor, limit: int, record: Record) -> None:
-    """Drop each row when it is done. transformers would compute every row until the longest reply ends."""
+def _decode(network: PreTrainedModel, ids: Tensor, mask: Tensor, shared: int, limit: int, record: Record) -> None:
+    """Read the first `shared` tokens once, and drop each row when it is done. transformers would do neither."""
     rows, cache, positions = list(range(len(ids))), None, (mask.cumsum(1) - 1).clamp(min=0)
+    if shared:
+        cache = network(input_ids=ids[:1, :shared], use_cache=True, logits_to_keep=1).cache
+        cache.reorder_cache(ids.new_zeros(len(ids)))
+        ids, positions = ids[:, shared:], positions[:, shared:]
     for _ in range(limit):
         output = network(
             input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1

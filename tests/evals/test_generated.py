@@ -12,6 +12,7 @@ from alambique.backends import replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.replies import greedy_replies
 from alambique.evals.tasks.last_word import wrote
+from alambique.models.forward import PLAIN_HEADS
 from alambique.models.resolve import resolve
 from alambique.task.matching import MATCHES, final_number, likeliest_match
 from tests.commands import alambique, refused, sets
@@ -46,6 +47,26 @@ def test_batched_replies_are_those_of_transformers_one_at_a_time(trained):
     for prompt, reply in zip(prompts, greedy_replies(LoadedModel(found), prompts, 12), strict=True):
         alone = model.generate(torch.tensor([prompt]), max_new_tokens=min(12, 65 - len(prompt)), do_sample=False)
         assert reply.text == found.vocabulary.decode(alone[0, len(prompt) :].tolist())
+
+
+@pytest.mark.parametrize("family", PLAIN_HEADS)
+def test_prompts_that_start_alike_get_the_replies_that_they_would_alone(family, trained, tmp_path):
+    vocabulary = resolve(str(trained)).vocabulary
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 64, "vocab_size": vocabulary.size, "max_position_embeddings": 128}
+    sizes |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), vocabulary.end)
+    window = {"sliding_window": 16} if family == "mistral" else {}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes, **window, initializer_range=0.3)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    vocabulary.save(tmp_path)
+    start, *rests = (torch.randint(5, vocabulary.size, (length,)).tolist() for length in (30, 0, 1, 9, 20))
+    prompts = [start + rest for rest in rests]
+    for prompt, reply in zip(prompts, greedy_replies(LoadedModel(resolve(str(tmp_path))), prompts, 8), strict=True):
+        ids = torch.tensor([prompt])
+        alone = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False)[0].tolist()
+        assert reply.text == vocabulary.decode(alone)[len(vocabulary.decode(prompt)) :]
 
 
 def test_the_last_word_must_be_the_whole_word(trained, tmp_path):

@@ -247,7 +247,7 @@ with int16.int16_products():  # These widths would take 16-bit integers, which m
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
 def test_a_kernels_buffer_starts_on_a_cache_line_and_holds_its_shape(dtype):
-    buffers = [kernels.empty(rows, 7, dtype=dtype).fill_(rows) for rows in range(1, 40)]
+    buffers = [kernels.empty(rows, 7001, dtype=dtype).fill_(rows) for rows in range(1, 40)]
     for rows, buffer in enumerate(buffers, 1):
         assert buffer.data_ptr() % 64 == 0 and buffer.is_contiguous()
-        assert torch.equal(buffer, torch.full((rows, 7), rows, dtype=dtype))
+        assert torch.equal(buffer, torch.full((rows, 7001), rows, dtype=dtype))

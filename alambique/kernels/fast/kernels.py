@@ -24,7 +24,7 @@ from alambique.muon.hardware import cpu_has
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "c"
-CACHE_LINE = 64
+CACHE_LINE, SMALL_BYTES = 64, 1 << 16
 DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -80,10 +80,12 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     torch's cannot: glibc before 2.38 looks for a larger gap, to align it in. A large model then leaves gaps of 0.5 GB.
     """
     size = math.prod(shape) * dtype.itemsize
-    memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
-    return memory.new_empty(0, dtype=dtype).set_(
-        memory.untyped_storage(), -memory.data_ptr() % CACHE_LINE // dtype.itemsize, shape
-    )
+    if size < SMALL_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    # It is detached, since autograd forbids writing to a view that a custom function returned.
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()
 
 
 def round_up(size: int) -> int:
