@@ -1,5 +1,6 @@
 """Define the frozen layers. Each subclasses the layer that it replaces and keeps its `weight`, so peft can wrap it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ class Projection(nn.Module):
         if not x.is_cpu:
             return accelerator_linear(x, self.matrix(), self.bias, self.multiply_in)
         self.pack_for(x)
-        y = _Product.apply(x.reshape(-1, x.shape[-1]), self)
+        rows = x.reshape(-1, x.shape[-1])
+        # Writing a token takes hundreds of small products, so autograd's and autocast's own costs count.
+        y = _Product.apply(rows, self) if rows.requires_grad else self.multiply(rows, backward=False)
         y = y.view(*x.shape[:-1], y.shape[-1])
         return y if self.bias is None else y + self.bias
 
@@ -58,7 +61,7 @@ class Projection(nn.Module):
         matrix = self.matrix().T if backward else self.matrix()
         if len(x) == 0:
             return x.new_zeros(0, len(matrix), dtype=torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
             if backward and self.sparse_gradient:
                 x, rows = without_faint_columns(x, matrix.T)
                 matrix = rows.T
