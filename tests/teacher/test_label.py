@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import pytest
 
@@ -16,18 +17,19 @@ from tests.teacher.outputs import TEXTS, expected, rows_of
 
 def test_answers_come_in_the_input_order_and_are_learned_as_they_stand(teacher, command, monkeypatch):
     monkeypatch.setenv("ALAMBIQUE_API_KEY", "abre-te")
-    last_arrived = threading.Event()
+    overtaken, waits = threading.Event(), []
 
     def out_of_order(text, *_):
         if text == TEXTS[-1]:
-            last_arrived.set()
-        if text == TEXTS[20]:
-            last_arrived.wait(60)
+            overtaken.set()
+        if text == TEXTS[-2]:
+            waits.append(overtaken.wait(60))
+            time.sleep(0.1)
         return reply(extracted(text))
 
     teacher.behave = out_of_order
     result = alambique(*command, "--json").json
-    assert rows_of(command[-1]) == expected() and teacher.keys == {"Bearer abre-te"}
+    assert rows_of(command[-1]) == expected() and teacher.keys == {"Bearer abre-te"} and waits == [True]
     assert (result["written"], result["prompt_tokens"], result["completion_tokens"]) == (40, 400, 120)
     assert to_document(rows_of(command[-1])[0], None).parts == [TEXTS[0], extracted(TEXTS[0])]
     assert alambique(*command, "--json").json["asked"] == 0 and len(teacher.requests) == 40
