@@ -68,7 +68,12 @@ def cases(work: Path, prose: list[dict[str, Any]], pairs: list[dict[str, Any]], 
     sampling = {"max_tokens": 200 if large else 40, "temperature": 0, "repetition_penalty": 1.3}
     writing = partial(api.load(BASE).generate, [PROMPT])
     yield Case(f"generate, 135M, {sampling['max_tokens']} tokens", ("generate", BASE, PROMPT), sampling, writing)
-    yield Case(f"chat, 135M, {(turns := 5 if large else 1)} turns", ("chat",), {}, shell=partial(chat, turns))
+    api.release(BASE, version="0.1.0", format="gguf", quant="q8_0", out=work / "gguf")
+    (gguf,) = (work / "gguf").glob("*.gguf")
+    yield Case(
+        "the same, from a Q8_0 file", ("generate", gguf, PROMPT), sampling, partial(api.load(gguf).generate, [PROMPT])
+    )
+    yield Case(f"chat, 135M, turns: {(turns := 5 if large else 1)}", ("chat",), {}, shell=partial(chat, turns))
     yield Case("serve, 135M, with that request", ("serve",), {}, shell=partial(serve, sampling["max_tokens"]))
     asked, size = rows("asked", pairs, 3, 30)
     yield Case(f"eval --answers, 135M, {size}", ("eval", BASE), {"answers": asked}, partial(api.evaluate, BASE))
@@ -80,9 +85,9 @@ def cases(work: Path, prose: list[dict[str, Any]], pairs: list[dict[str, Any]], 
     yield Case(f"predict, {size}", ("predict", student), {"data": inputs}, partial(api.predict, student), ".csv")
     kinds = [{"text": row[key], "label": key} for row in pairs[:200] for key in ("prompt", "completion")]
     api.train("dinah-mini", data=kinds, steps=1, out=(decider := work / "decider"))
-    states, size = rows("states", [{"text": row["prompt"]} for row in pairs], 10, 2000)
+    states, many = rows("states", [{"text": row["prompt"]} for row in pairs], 10, 2000)
     deciding = partial(api.load(decider).decide, [row["text"] for row in read_rows(states)])
-    yield Case(f"decide, 23M, {size}", ("decide", decider), {"data": states}, lambda data: deciding())
+    yield Case(f"decide, 23M, {many}", ("decide", decider), {"data": states}, lambda data: deciding())
     rates = ",".join(str(0.004 * n) for n in range(1, 9 if large else 3))
     flags = {"data": work / "text.jsonl", "steps": 1, "over": f"optimizer.muon_lr={rates}"}
     yield Case(f"sweep, {rates.count(',') + 1} runs of one step", ("sweep", "laptop-student"), flags, writes="")

@@ -2,9 +2,11 @@
 
 import math
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from alambique.api.arguments import Location
@@ -27,8 +29,10 @@ class Answer(NamedTuple):
 class Model:
     """Holds a model's weights, which are read at the first call and then serve all later ones."""
 
-    def __init__(self, model: "ModelRef", device: str) -> None:
-        self._model, self._device, self._open = model, device, ExitStack()
+    def __init__(self, source: "ModelRef | Path", device: str) -> None:
+        """A path is that of a GGUF file."""
+        self._source, self._device, self._open = source, device, ExitStack()
+        weakref.finalize(self, self._open.close)
 
     @showing_messages()
     def generate(
@@ -47,11 +51,19 @@ class Model:
             raise InputError("--repetition-penalty must lie between 0.01 and 100; 1 turns it off.")
         if not (max_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
             raise InputError("max_tokens must be at least 1, temperature at least 0, and top_p between 0 and 1.")
-        self._model.check_language_model()
 
-        from alambique.models.generation import Sampling, encode_text
+        from alambique.backends.continuation import served_continuation
+        from alambique.models.sampling import Sampling
 
         sampling = Sampling(max_tokens, temperature, top_p, repetition_penalty, seed)
+        if isinstance(self._source, Path):
+            if not all(texts):
+                raise InputError("llama.cpp cannot continue an empty prompt. Give it a first word.")
+            return [served_continuation(self._server, text, sampling) for text in texts]
+        self._model.check_language_model()
+
+        from alambique.models.generation import encode_text
+
         encoded = [encode_text(self._model, text, max_tokens) for text in texts]
         return [self._generator.continuation(ids, self._generator.write(ids, sampling)) for ids in encoded]
 
@@ -88,11 +100,27 @@ class Model:
 
         return decide_states(self._decider, _listed(states), question, options)
 
+    @property
+    def _model(self) -> "ModelRef":
+        if isinstance(self._source, Path):
+            raise InputError(
+                f"{self._source}: a GGUF file can only `generate` or `predict`. Load its run or its release."
+            )
+        return self._source
+
+    @cached_property
+    def _server(self) -> str:
+        from alambique.backends.llama_server import llama_server
+
+        assert isinstance(self._source, Path)
+        return self._open.enter_context(llama_server(self._source))
+
     @cached_property
     def _predictor(self) -> "Predictor":
         from alambique.students.loading import open_predictor
 
-        return self._open.enter_context(open_predictor(self._model.spec, self._device))
+        spec = str(self._source) if isinstance(self._source, Path) else self._source.spec
+        return self._open.enter_context(open_predictor(spec, self._device))
 
     @cached_property
     def _generator(self) -> "TextGenerator":
@@ -131,7 +159,13 @@ def _texts(prompts: Iterable[str]) -> list[str]:
 
 @showing_messages()
 def load(model: Location, *, device: str = "auto") -> Model:
-    """Open a run, a release, a model folder or a Hub model, to `predict`, `generate`, `answer` or `decide`."""
+    """Open a run, a release, a model folder or a Hub model, to `predict`, `generate`, `answer` or `decide`.
+
+    A .gguf file can `generate` or `predict`, in llama.cpp.
+    """
+    from alambique.backends.llama_server import check_gguf, names_gguf
     from alambique.models.resolve import resolve
 
+    if names_gguf(os.fspath(model)):
+        return Model(check_gguf(Path(model).expanduser()), device)
     return Model(resolve(os.fspath(model)).check_model(), device)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from alambique.backends.dialect import Request, without_system
-from alambique.backends.llama_server import check_gguf, find_program, llama_server, takes_conversations
+from alambique.backends.llama_server import check_gguf, find_program, llama_server, names_gguf, takes_conversations
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.remote import Api, Role, is_url
 from alambique.backends.reply import Reply
@@ -78,7 +77,7 @@ class Answerer(Protocol):
 
 
 def is_served(spec: str) -> bool:
-    return is_url(spec) or (spec.lower().endswith(".gguf") and not os.path.isdir(spec))
+    return is_url(spec) or names_gguf(spec)
 
 
 def open_answerer(

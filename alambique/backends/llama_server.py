@@ -144,6 +144,10 @@ def _die_with_parent() -> Callable[[], None] | None:
     return ask_kernel
 
 
+def names_gguf(spec: str) -> bool:
+    return spec.lower().endswith(".gguf") and not os.path.isdir(spec)
+
+
 def check_gguf(path: Path) -> Path:
     """Return `path` if it is the GGUF of a whole model, and raise InputError otherwise."""
     if not path.is_file():

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Context, Option
 
 from alambique import api
-from alambique.cli.shared import Device, Json, Model, finite, positive, show
+from alambique.cli.shared import Device, Json, ModelOrGguf, finite, positive, show
 
 commands = typer.Typer()
 
@@ -14,7 +14,7 @@ commands = typer.Typer()
 @commands.command()
 def generate(
     context: Context,
-    model: Model,
+    model: ModelOrGguf,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
     max_tokens: Annotated[int, Option(min=1, metavar="N")] = 100,
     temperature: Annotated[float, Option(min=0, callback=finite, metavar="T", help="0 is greedy.")] = 0.8,

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from alambique.cli.shared import Device, Model, finite, positive
+from alambique.cli.shared import Device, Model, ModelOrGguf, finite, positive
 from alambique.errors import InputError
 from alambique.formatting import table
 
@@ -55,7 +55,7 @@ def chat(
         )
     assessor = None if judge is None else Judge(judge, judge_model)
 
-    from alambique.models.generation import Sampling
+    from alambique.models.sampling import Sampling
     from alambique.serve.conversation import Conversation
 
     sampling = Sampling(max_tokens, temperature, top_p, repetition_penalty, seed)
@@ -64,9 +64,7 @@ def chat(
 
 @commands.command()
 def serve(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A run, release or model folder, a .gguf file, or OWNER/NAME[@revision].")
-    ],
+    model: ModelOrGguf,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8080,
     fallback: Annotated[

@@ -39,6 +39,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, release or model folder, or OWNER/NAME[@revision].")
 ]
+ModelOrGguf = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, release or model folder, a .gguf file, or OWNER/NAME[@revision].")
+]
 Columns = Annotated[
     list[str] | None,
     typer.Option(

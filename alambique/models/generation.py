@@ -3,7 +3,6 @@
 import logging
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,17 +14,9 @@ from alambique.kernels.devices import choose_device
 from alambique.models.load import frozen_model, stated_ends
 from alambique.models.pretrained import isolated
 from alambique.models.resolve import ModelRef
+from alambique.models.sampling import Sampling
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float  # 0 is greedy
-    top_p: float
-    repetition_penalty: float
-    seed: int | None
 
 
 class TextGenerator:

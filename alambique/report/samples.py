@@ -56,7 +56,8 @@ def _write(run: Run, model: ModelRef, device: str) -> list[Sample]:
         return []
     log.info("Writing samples of %s.", run.name)
 
-    from alambique.models.generation import Sampling, TextGenerator
+    from alambique.models.generation import TextGenerator
+    from alambique.models.sampling import Sampling
 
     writer, samples = TextGenerator(model, device), []
     if any(prompt.chats for prompt in prompts):

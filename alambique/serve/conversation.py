@@ -9,9 +9,10 @@ from alambique.data.rows.documents import Turn
 from alambique.data.tokens.chat import AnswerEncoder
 from alambique.errors import InputError
 from alambique.formatting import counted
-from alambique.models.generation import Sampling, TextGenerator
+from alambique.models.generation import TextGenerator
 from alambique.models.prompting import prompting_of
 from alambique.models.resolve import ModelRef
+from alambique.models.sampling import Sampling
 
 REPLY_SHARE = 4  # old turns go once less than a quarter of the context is left for the reply
 

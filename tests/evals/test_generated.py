@@ -8,9 +8,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alambique import api
 from alambique.backends import replies
 from alambique.backends.loaded import LoadedModel
 from alambique.backends.replies import greedy_replies
+from alambique.errors import InputError
 from alambique.evals.tasks.last_word import wrote
 from alambique.models.forward import PLAIN_HEADS
 from alambique.models.resolve import resolve
@@ -67,6 +69,22 @@ def test_prompts_that_start_alike_get_the_replies_that_they_would_alone(family, 
         ids = torch.tensor([prompt])
         alone = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False)[0].tolist()
         assert reply.text == vocabulary.decode(alone)[len(vocabulary.decode(prompt)) :]
+
+
+def test_a_gguf_file_generates_in_llama_cpp_what_transformers_does(trained, llama_cpp, tmp_path):
+    api.release(trained, version="0.1.0", out=tmp_path / "release", format="gguf", quant="f16")
+    (file,), vocabulary = (tmp_path / "release").glob("*.gguf"), resolve(str(trained)).vocabulary
+    prompt, model = "A menina encontrou", transformers.AutoModelForCausalLM.from_pretrained(trained / "model")
+    ids = torch.tensor([vocabulary.encode(prompt)])
+    expected = vocabulary.decode(model.generate(ids, max_new_tokens=8, do_sample=False)[0].tolist())
+    assert alambique("generate", file, prompt, "--max-tokens", 8, "--temperature", 0).out.strip() == expected.strip()
+    loaded = api.load(file)
+    first, again, other = (loaded.generate([prompt], temperature=2, max_tokens=30, seed=seed) for seed in (1, 1, 2**40))
+    assert first == again != other
+    with pytest.raises(InputError, match="can only `generate` or `predict`"):
+        loaded.answer([prompt])
+    assert "empty prompt" in refused("generate", file, "")
+    assert "no such file" in refused("generate", tmp_path / "other.gguf", prompt)
 
 
 def test_the_last_word_must_be_the_whole_word(trained, tmp_path):

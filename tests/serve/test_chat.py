@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from alambique.models.generation import Sampling, TextGenerator
+from alambique.models.generation import TextGenerator
 from alambique.models.resolve import resolve
+from alambique.models.sampling import Sampling
 from alambique.serve.conversation import Conversation
 from alambique.serve.terminal import printable
 from tests.commands import alambique, refused
