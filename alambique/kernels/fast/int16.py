@@ -51,12 +51,12 @@ def multiply(a: Tensor, b: Tensor, symmetric: bool = False) -> Tensor:
     if columns % 32 or a.shape[-1] % 32 or b.shape[-1] % 32 or (symmetric and rows != columns):
         raise ValueError(f"an int16 product needs multiples of 32, not [{rows}, {depth}] by [{depth}, {columns}]")
     teams = threads if count % threads == 0 or count > 3 * threads else 1  # Each team takes whole matrices.
-    runs, result = teams * (round_up(rows) + columns), a.new_empty(*stack, rows, columns)
+    runs, result = teams * (round_up(rows) + columns), empty(*stack, rows, columns)
     scratch, b_shape = _strips(runs, depth), (columns, depth) if b_by_rows else (depth, columns)
     tensors = pointer(a, *a.shape), pointer(b, *stack, *b_shape), pointer(result, *result.shape)
     strassen = vector_width() == "AVX2" and rows >= STRASSEN_ROWS and columns >= STRASSEN_COLUMNS and depth >= DEPTH
     factors_shape = teams, depth // DEPTH, columns // 32, FACTORS_WORDS
-    factors = a.new_empty(factors_shape, dtype=torch.int32) if strassen else None
+    factors = empty(*factors_shape, dtype=torch.int32) if strassen else None
     buffers = at_strips(scratch, runs, depth), pointer(factors, *factors_shape, dtype=torch.int32)
     run("int16_multiply", *tensors, *buffers, teams, count, rows, columns, depth, a_by_rows, b_by_rows, symmetric)
     return result

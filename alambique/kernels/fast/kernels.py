@@ -78,6 +78,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return a tensor for a kernel to write, which can take the place of a freed one of its own size.
 
     torch's cannot: glibc before 2.38 looks for a larger gap, to align it in. A large model then leaves gaps of 0.5 GB.
+    numpy also asks Linux for huge pages, which spares a large tensor most of its page faults.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < SMALL_BYTES:

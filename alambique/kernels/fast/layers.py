@@ -92,7 +92,7 @@ class _SwiGLU(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
         parts, d_out = ctx.saved_tensors, d_out.contiguous()
-        d_parts = tuple(map(torch.empty_like, parts))
+        d_parts = tuple(empty(*part.shape, dtype=part.dtype) for part in parts)
         tensors = *_gates_and_ups(*parts), array(d_out, *d_out.shape), *_gates_and_ups(*d_parts)
         run("swiglu_backward", *tensors, d_out.shape[:-1].numel(), d_out.shape[-1])
         return d_parts

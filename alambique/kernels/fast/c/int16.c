@@ -2,7 +2,8 @@
 #ifdef __AVX2__
 #include "strassen.h"
 
-#define BAND 256  // Columns of the result that are summed at a time.
+#define BAND 512  // Columns of the result that are summed at a time.
+#define WEIGHT_BAND 256  // Rows that a packed block of a frozen weight serves.
 
 // From x [rows, depth], writes strips [ceil(rows / WIDE), ceil(depth / DEPTH)].
 void int16_rows(long threads, const float *x, strip *strips, long rows, long depth, long as_columns) {
@@ -134,10 +135,10 @@ void int16_by_weight(long threads, const strip *x, array w, long by_rows, float 
     long blocks = round_up(depth, DEPTH) / DEPTH, down = by_rows ? depth : runs, size = w.bf16 ? 2 : 4;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(2)
     for (long left = 0; left < runs; left += GROUP)
-        for (long top = 0; top < rows; top += BAND) {
-            float sums[GROUP][BAND + 16] __attribute__((aligned(64)));
+        for (long top = 0; top < rows; top += WEIGHT_BAND) {
+            float sums[GROUP][WEIGHT_BAND + 16] __attribute__((aligned(64)));
             strip packed[GROUP / WIDE] __attribute__((aligned(64)));
-            long width = least(GROUP, runs - left), tall = least(BAND, rows - top);
+            long width = least(GROUP, runs - left), tall = least(WEIGHT_BAND, rows - top);
             long pieces = by_rows ? width : DEPTH, piece = size * (by_rows ? DEPTH : width);
             long at_once = 1 + pieces * WIDE * WIDE / (width * tall);
             for (long block = 0; block < blocks; block++) {
@@ -153,7 +154,7 @@ void int16_by_weight(long threads, const strip *x, array w, long by_rows, float 
                         for (long stop = least(pieces, fetched + at_once); fetched < stop; fetched++)
                             for (long byte = 0; byte < piece; byte += 64)
                                 __builtin_prefetch(next + fetched * down * size + byte, 0, 2);
-                        square(by_rows, sums[j] + i, BAND + 16, packed + j / WIDE, x + (top + i) / WIDE * blocks + block,
+                        square(by_rows, sums[j] + i, WEIGHT_BAND + 16, packed + j / WIDE, x + (top + i) / WIDE * blocks + block,
                                count / 2, block);
                     }
             }
