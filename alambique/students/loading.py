@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from alambique.backends.answerers import scoring_gguf
+from alambique.backends.llama_server import names_gguf
 from alambique.models.resolve import ModelRef, resolve
 from alambique.release.extras import CONFIDENCE_FILE, read_extras
 from alambique.runtime.prediction import Prediction, Predictor
@@ -33,7 +34,7 @@ class _Thresholded:
 def open_predictor(spec: str, device: str = "auto") -> Iterator[Predictor]:
     """Yield the model as a predictor. Its answers are sure from the threshold that `distill` stored with it."""
     opened: AbstractContextManager[Predictor]
-    if spec.lower().endswith(".gguf") and not Path(spec).is_dir():
+    if names_gguf(spec):
         served, model = scoring_gguf(Path(spec)), ModelRef(Path(spec).parent)
         opened = asking(served, bare=not served.chats)
     else:

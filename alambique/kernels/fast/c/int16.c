@@ -154,8 +154,8 @@ void int16_by_weight(long threads, const strip *x, array w, long by_rows, float 
                         for (long stop = least(pieces, fetched + at_once); fetched < stop; fetched++)
                             for (long byte = 0; byte < piece; byte += 64)
                                 __builtin_prefetch(next + fetched * down * size + byte, 0, 2);
-                        square(by_rows, sums[j] + i, WEIGHT_BAND + 16, packed + j / WIDE, x + (top + i) / WIDE * blocks + block,
-                               count / 2, block);
+                        square(by_rows, sums[j] + i, WEIGHT_BAND + 16, packed + j / WIDE,
+                               x + (top + i) / WIDE * blocks + block, count / 2, block);
                     }
             }
             for (long i = 0; i < tall; i++)
