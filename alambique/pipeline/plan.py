@@ -146,8 +146,8 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     repays = task.predicts_tokens and seconds >= COMPILING_REPAID_SECONDS and can_compile(device)
     compiles = kept.get("compile", repays) if train.compile == "auto" else train.compile
 
-    cache, corpus_tokens = None, sum(corpus.size for corpus in inputs.training) / 3
-    cached = recipe.distill.cache if recipe.distill else False
+    cache, cached = None, recipe.distill.cache if recipe.distill else False
+    corpus_tokens = sum(corpus.size for corpus in inputs.training) / 3 if cached else 0
     if cached == "auto":
         flops = 60 * (budget.minutes or math.inf) * CORE_FLOPS * max(2, torch.get_num_threads())
         reached = min(tokens, flops / (6 * parameters + 2 * (teacher_parameters or 0))) * processes()
