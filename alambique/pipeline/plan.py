@@ -37,6 +37,7 @@ GPU_MICRO_BATCH_TOKENS = 1 << 14
 GPU_FLOPS = 50e12  # This rough speed only serves to guess how long a budget of steps or tokens takes.
 CORE_FLOPS = 1e11  # This one only serves to guess whether a budget of minutes reads its text more than once.
 COMPILING_REPAID_SECONDS = 300
+CACHE_REPAID_PASSES = 1.2  # The pass that fills a teacher's cache is slower than a live one.
 LARGE_GAP = 30
 BYTES_A_WORD = 12  # A file of rows has about this many for each word of input.
 ONE_COPY_WIDTH = 1.1  # These are bytes a parameter, since the output layer stays as it is stored.
@@ -151,7 +152,7 @@ def make_plan(task: Task, vocabulary: Vocabulary | None, chosen: dict[str, Any])
     if cached == "auto":
         flops = 60 * (budget.minutes or math.inf) * CORE_FLOPS * max(2, torch.get_num_threads())
         reached = min(tokens, flops / (6 * parameters + 2 * (teacher_parameters or 0))) * processes()
-        cached = chosen.get("cached_teacher", device.type == "cpu" and reached > corpus_tokens)
+        cached = chosen.get("cached_teacher", device.type == "cpu" and reached > CACHE_REPAID_PASSES * corpus_tokens)
     if cached:
         tokens = min([corpus_tokens, *(limit * step_tokens for limit in limits)])
         cache = int(tokens * bytes_per_token(SAMPLES, config.get_text_config().vocab_size))
